@@ -3,6 +3,7 @@
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, Mul, Sub};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,18 +25,47 @@ impl Bytes {
 
     /// Reads a size as an error message prints it. There "GB" means 2^30 bytes too.
     pub fn from_message(text: &str) -> Option<Self> {
-        let unit_at = text.find(char::is_alphabetic).unwrap_or(text.len());
-        let number: f64 = text[..unit_at].trim().replace(',', "").parse().ok()?;
-        let power = match text[unit_at..].chars().next() {
-            Some(unit) => "bkmgtpe".find(unit.to_ascii_lowercase())?,
-            None => 0,
-        };
-        Some(Self((number * 1024f64.powi(power as i32)).round() as u64))
+        let (number, unit) = split_unit(text);
+        let number: f64 = number.replace(',', "").parse().ok()?;
+        Some(Self((number * scale(unit)?).round() as u64))
     }
 
     /// This size as a share of `whole`.
     pub fn of(self, whole: Self) -> f64 {
         self.0 as f64 / whole.0.max(1) as f64
+    }
+}
+
+fn split_unit(text: &str) -> (&str, &str) {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    (number.trim(), unit)
+}
+
+/// The bytes in one `unit`, going by its first letter.
+fn scale(unit: &str) -> Option<f64> {
+    let letter = unit.chars().next().unwrap_or('b').to_ascii_lowercase();
+    Some(1024f64.powi("bkmgtpe".find(letter)? as i32))
+}
+
+/// Text that is not a size.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a size: write one such as 24GiB, 11.5GB or 8192MiB, or a number of bytes")]
+pub struct SizeError(String);
+
+/// Reads a size as a user types it. G and GB mean GiB, since memory is sold that way.
+impl FromStr for Bytes {
+    type Err = SizeError;
+
+    fn from_str(text: &str) -> Result<Self, SizeError> {
+        let lowercase = text.trim().to_ascii_lowercase();
+        let (number, unit) = split_unit(&lowercase);
+        let in_bytes = matches!(unit, "" | "b" | "byte" | "bytes");
+        let prefixed = !unit.starts_with('b') && matches!(unit.get(1..), Some("" | "b" | "ib"));
+        // No comma: "1,5GB" is one and a half to some and fifteen to `from_message`.
+        let plain = number.chars().all(|c| c.is_ascii_digit() || (c == '.' && !in_bytes));
+        Self::from_message(&lowercase)
+            .filter(|size| plain && (in_bytes || prefixed) && size.0 < u64::MAX)
+            .ok_or_else(|| SizeError(text.into()))
     }
 }
 
@@ -85,6 +115,24 @@ mod tests {
         assert_eq!(Bytes::from_message("1,024bytes"), Some(Bytes(1024)));
         assert_eq!(Bytes::from_message("2gb"), Some(Bytes::mib(2048)));
         assert_eq!(Bytes::from_message("3 apples"), None);
+    }
+
+    #[test]
+    fn sizes_read_as_users_type_them() {
+        for text in ["24GiB", "24 GB", "24g", " 24.0gb ", "24576MiB", "25769803776", "25769803776B"]
+        {
+            assert_eq!(text.parse(), Ok(Bytes::mib(24 << 10)), "{text}");
+        }
+        assert_eq!("11.5gb".parse(), Ok(Bytes::mib(11_776)));
+    }
+
+    #[test]
+    fn a_mistyped_size_is_refused_with_an_example() {
+        let numbers = ["", "GiB", "-1GiB", "NaN", "inf", "1e9", "1,5GB", "1.2.3G", "11.5", "99EiB"];
+        for text in numbers.into_iter().chain(["3 goats", "2GiB2", "2bb", "2é", "2Gé"]) {
+            let error = text.parse::<Bytes>().unwrap_err().to_string();
+            assert!(error.contains(text) && error.contains("24GiB"), "{error}");
+        }
     }
 
     #[test]

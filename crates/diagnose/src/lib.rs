@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod cards;
 mod clue;
 mod input;
 pub mod log;
@@ -10,7 +11,8 @@ pub mod record;
 mod report;
 mod rules;
 
-pub use bytes::Bytes;
+pub use bytes::{Bytes, SizeError};
+pub use cards::{Card, CardError};
 pub use clue::{Clue, GpuOom, Phase, Weight};
 pub use input::{Evidence, InputError};
 pub use report::{Cause, Confidence, Finding, GpuPeaks, Location, Pattern, Report};
