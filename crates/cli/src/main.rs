@@ -29,7 +29,7 @@ enum Verb {
 
 fn main() -> ExitCode {
     #[cfg(target_os = "linux")]
-    oomless_watch::become_companion_if_asked();
+    oomless_watch::become_helper_if_asked();
     match Cli::parse().verb {
         #[cfg(target_os = "linux")]
         Verb::Run(run) => run.execute(),

@@ -13,12 +13,19 @@ mod leftovers;
 mod output;
 mod probe;
 mod recorder;
+mod sandbox;
 mod secrets;
 mod signals;
 mod text;
 mod watcher;
 
-pub use companion::become_companion_if_asked;
 pub use job::{Finished, Job, Notice, StartError};
 pub use recorder::newest_record;
+pub use sandbox::{Openings, Outcome, SandboxError};
 pub use signals::exit_like;
+
+/// Call this first in `main`. It does not return if this process was started as one of our helpers.
+pub fn become_helper_if_asked() {
+    companion::become_companion_if_asked();
+    sandbox::become_builder_if_asked();
+}
