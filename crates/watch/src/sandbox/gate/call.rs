@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
@@ -60,6 +60,14 @@ impl Call {
         let mut bytes = self.bytes(address, libc::PATH_MAX as usize)?;
         bytes.truncate(bytes.iter().position(|&byte| byte == 0).ok_or(Errno::NAMETOOLONG)?);
         Ok(OsString::from_vec(bytes).into())
+    }
+}
+
+/// Yama can keep even a parent out of a process's memory.
+pub(super) fn can_read_arguments() -> bool {
+    match fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default().trim() {
+        "2" => rustix::process::geteuid().is_root(),
+        scope => scope != "3",
     }
 }
 

@@ -134,12 +134,10 @@ impl Files {
         if call.number == libc::SYS_bind
             && let Some(path) = Address::read(call, call.arguments[1], call.arguments[2])?.path()
         {
-            let target = locate(call, &here, path, false)?;
-            return target
-                .found
-                .is_none()
-                .then_some(target)
-                .map_or(Err(Errno::ADDRINUSE), |it| self.judge(Create, it));
+            return match self.judge(Create, locate(call, &here, path, false)?) {
+                Err(Errno::EXIST) => Err(Errno::ADDRINUSE),
+                verdict => verdict,
+            };
         }
         let known = CALLS.iter().chain(OLD_CALLS).find(|(number, _)| *number == call.number);
         for &(act, name) in known.map_or(&[][..], |(_, effects)| effects) {

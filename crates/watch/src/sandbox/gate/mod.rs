@@ -72,6 +72,9 @@ pub(super) struct Gate {
 
 impl Gate {
     pub fn open(policy: Policy) -> io::Result<Self> {
+        if !call::can_read_arguments() {
+            return Err(io::Error::other("kernel.yama.ptrace_scope hides the script's calls"));
+        }
         let filter = Filter::new(policy.watched()).during("installing a seccomp filter")?;
         let (line, far_end) = UnixStream::pair()?;
         let policy = Arc::new(Mutex::new(policy));

@@ -3,7 +3,7 @@
 //! A network namespace does most of that too. It leaves Unix sockets with a path within reach, and
 //! does not say what was tried.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::Path;
@@ -19,12 +19,16 @@ use crate::sandbox::descriptors::SEND_FLAGS;
 /// The C library tries the daemons here unasked, and does without them.
 const SYSTEM_FOLDERS: [&str; 3] = ["/run", "/var", "/dev"];
 const US: &str = "/proc/self";
+/// A table that changes while it is read can skip a line.
+const READINGS: usize = 3;
 
 #[derive(Default)]
 pub(in crate::sandbox) struct Sockets {
     has_own_network: bool,
     /// Inodes.
     bound: HashSet<u64>,
+    /// Unix names that the job asked to bind, and whether it has been seen to have got them.
+    names: HashMap<Vec<u8>, bool>,
     /// Inodes of sockets that believe they are connected to a name server.
     resolvers: HashSet<u64>,
     wanted_network: bool,
@@ -55,6 +59,11 @@ impl Sockets {
         match call.number {
             libc::SYS_bind | libc::SYS_listen => {
                 self.bound.extend(Socket::of(call).map(|socket| socket.inode));
+                if call.number == libc::SYS_bind
+                    && let Ok(Address::Unix(name)) = Address::read(call, second, third)
+                {
+                    self.names.entry(name).or_default();
+                }
             }
             libc::SYS_connect => return self.connect(call, &Address::read(call, second, third)?),
             libc::SYS_sendto => {
@@ -113,11 +122,8 @@ impl Sockets {
         match address {
             Address::Nobody => Ok(()),
             Address::Internet(address) => self.reach_port(call, *address),
+            Address::Unix(name) if self.is_own_name(call, name) => Ok(()),
             Address::Unix(name) => {
-                let listeners = tables::at_name(&call.process(), name)?;
-                if listeners.iter().any(|inode| self.bound.contains(inode)) {
-                    return Ok(());
-                }
                 let is_system = |path: &Path| SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
                 self.wanted_network |= !address.path().is_some_and(is_system)
                     && !tables::at_name(US.as_ref(), name)?.is_empty();
@@ -125,6 +131,14 @@ impl Sockets {
             }
             Address::Other => Err(Errno::NETUNREACH),
         }
+    }
+
+    fn is_own_name(&mut self, call: &Call, name: &[u8]) -> bool {
+        let Some(confirmed) = self.names.get_mut(name) else { return false };
+        let holders = || tables::at_name(&call.process(), name).unwrap_or_default();
+        let is_ours = |inode| self.bound.contains(&inode);
+        *confirmed = *confirmed || (0..READINGS).any(|_| holders().into_iter().any(is_ours));
+        *confirmed
     }
 
     fn reach_port(&mut self, call: &Call, address: SocketAddr) -> Result<(), Errno> {

@@ -33,5 +33,7 @@ fn pointed_at_loopback(hosts: &str, name: &str) -> String {
         let is_ours = !line.starts_with('#') && names.iter().any(|it| [name, short].contains(it));
         if is_ours { format!("127.0.0.1 {}\n", names.join(" ")) } else { format!("{line}\n") }
     });
-    lines.chain([format!("127.0.0.1 {name} {short}\n")]).collect()
+    // torch warns of each connection whose address has no name.
+    let others = "::1 ip6-localhost\n::ffff:127.0.0.1 ip4-localhost\n";
+    lines.chain([format!("127.0.0.1 {name} {short}\n{others}")]).collect()
 }
