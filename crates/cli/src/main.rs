@@ -1,6 +1,8 @@
 //! The `oomless` command.
 
 mod explain;
+#[cfg(target_os = "linux")]
+mod fit;
 mod json;
 #[cfg(target_os = "linux")]
 mod run;
@@ -23,6 +25,9 @@ enum Verb {
     /// Watch a job, and explain its death. Exits as the job did.
     #[cfg(target_os = "linux")]
     Run(run::Run),
+    /// Rehearse a job on a GPU that is not there. Exits 0 if it fits, 1 if not, 2 if unsure.
+    #[cfg(target_os = "linux")]
+    Fit(fit::Fit),
     /// Explain a death after the fact, from a log or a run record.
     Explain(explain::Explain),
 }
@@ -33,6 +38,8 @@ fn main() -> ExitCode {
     match Cli::parse().verb {
         #[cfg(target_os = "linux")]
         Verb::Run(run) => run.execute(),
+        #[cfg(target_os = "linux")]
+        Verb::Fit(fit) => fit.execute(),
         Verb::Explain(explain) => explain.execute(),
     }
 }

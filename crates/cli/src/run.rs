@@ -14,6 +14,13 @@ use crate::text;
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
+    watched: Watched,
+}
+
+/// The arguments of every verb that runs a job.
+#[derive(clap::Args)]
+pub struct Watched {
+    #[command(flatten)]
     json: Json,
     /// Keep the run record in this file or folder [default: ~/.local/state/oomless/runs]
     #[arg(long, value_name = "PATH")]
@@ -23,10 +30,16 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
+impl Watched {
+    pub fn into_parts(self) -> (Job, Json) {
+        (Job { command: self.command, record: self.record }, self.json)
+    }
+}
+
 impl Run {
     pub fn execute(self) -> ExitCode {
-        let job = Job { command: self.command, record: self.record };
-        let Finished { status, record, stored } = match job.run(|notice| tell(notice, &self.json)) {
+        let (job, json) = self.watched.into_parts();
+        let Finished { status, record, stored } = match job.run(|notice| tell(notice, &json)) {
             Ok(finished) => finished,
             Err(error) => {
                 text::say(&format!("{}: {error}", job.command[0].display()));
@@ -47,17 +60,17 @@ impl Run {
         if let Some(error) = stored.err().filter(|_| speaks || job.record.is_some()) {
             text::say(&format!("the run record could not be kept: {error}"));
         }
-        self.json.write(&report);
+        json.write(&report);
         exit_like(status)
     }
 }
 
-fn show(report: &Report) {
+pub fn show(report: &Report) {
     // The job may have closed or filled its output. Its exit status must still be ours.
     write!(anstream::stderr(), "\n{}", text::render(report)).ok();
 }
 
-fn tell(notice: Notice<'_>, json: &Json) {
+pub fn tell(notice: Notice<'_>, json: &Json) {
     match notice {
         // A stalled job may never end, or be killed together with us, so the report is given now.
         Notice::Stalled(record) => {
@@ -70,6 +83,7 @@ fn tell(notice: Notice<'_>, json: &Json) {
                 json.write(&report);
             }
         }
+        Notice::MeasuringTheNeed => {}
         Notice::WaitingForBackground => text::say(
             "the command has ended, and training that it started goes on: waiting for that",
         ),

@@ -5,6 +5,7 @@
 mod bytes;
 mod cards;
 mod clue;
+mod fit;
 mod input;
 pub mod log;
 pub mod record;
@@ -14,6 +15,7 @@ mod rules;
 pub use bytes::{Bytes, SizeError};
 pub use cards::{Card, CardError};
 pub use clue::{Clue, GpuOom, Phase, Weight};
+pub use fit::{Allowance, DeviceNeed, Fit, Overheads, Remedy, Split, ran_out_of_gpu_memory};
 pub use input::{Evidence, InputError};
 pub use report::{Cause, Confidence, Finding, GpuPeaks, Location, Pattern, Report};
 pub use rules::{explain_log, explain_run, is_stalled};

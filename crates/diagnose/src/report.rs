@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::{Bytes, Fit};
 
 const REPORT_VERSION: u32 = 1;
 
@@ -199,6 +199,7 @@ pub struct Report {
     pub peak_host_bytes: Option<Bytes>,
     pub gpu: GpuPeaks,
     pub fits: Option<bool>,
+    pub fit: Option<Fit>,
     /// Why there is no verdict.
     pub reason: Option<String>,
     pub assumptions: Vec<String>,
@@ -220,6 +221,7 @@ impl Default for Report {
             peak_host_bytes: None,
             gpu: GpuPeaks::default(),
             fits: None,
+            fit: None,
             reason: None,
             assumptions: Vec::new(),
             findings: Vec::new(),

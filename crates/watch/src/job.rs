@@ -1,13 +1,13 @@
 //! Starts the job, stands between it and its caller, and waits for its end.
 
 use std::ffi::OsString;
-use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
+use std::{env, io};
 
 use nix::sys::prctl;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
@@ -18,7 +18,9 @@ use crate::agent::Agent;
 use crate::companion::Companion;
 use crate::leftovers;
 use crate::output::Output;
-use crate::probe::Tree;
+use crate::probe::{Sampler, Tree};
+use crate::rehearsal::Stage;
+use crate::sandbox::SandboxError;
 use crate::signals::Signals;
 use crate::watcher::Watcher;
 
@@ -38,6 +40,8 @@ pub enum Notice<'a> {
     Stalled(&'a Record),
     /// The command has ended well, but training that it started goes on.
     WaitingForBackground,
+    /// The rehearsal filled its card, and is about to run again on one that never fills.
+    MeasuringTheNeed,
     /// These processes outlived the command, and were ended.
     EndedLeftovers(&'a [String]),
 }
@@ -57,6 +61,10 @@ pub enum StartError {
     NotFound,
     #[error("cannot be run: {0}")]
     CannotRun(#[from] io::Error),
+    #[error("cannot be rehearsed with no temporary folder: {0}. Set TMPDIR")]
+    NoFolder(io::Error),
+    #[error(transparent)]
+    Sandbox(#[from] SandboxError),
 }
 
 impl StartError {
@@ -64,7 +72,7 @@ impl StartError {
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::NotFound => 127,
-            Self::CannotRun(_) => 126,
+            Self::CannotRun(_) | Self::NoFolder(_) | Self::Sandbox(_) => 126,
         }
     }
 }
@@ -72,19 +80,40 @@ impl StartError {
 impl Job {
     /// Call this before the process has other threads: it takes over the signal mask.
     pub fn run(&self, notify: impl Fn(Notice<'_>) + Sync) -> Result<Finished, StartError> {
+        self.supervise(None, &notify)
+    }
+
+    pub(crate) fn supervise(
+        &self,
+        mut stage: Option<&mut Stage>,
+        notify: &(impl Fn(Notice<'_>) + Sync),
+    ) -> Result<Finished, StartError> {
         let mut signals = Signals::block()?;
         // Orphans stay in our tree. Where that is refused, they are only not followed.
         prctl::set_child_subreaper(true).ok();
 
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]);
-        let agent = Agent::offer_to(&mut command);
-        let (output, texts) = Output::attach(&mut command);
+        let (mut command, agent) = match &mut stage {
+            Some(stage) => {
+                let agent = Agent::new(true).map_err(StartError::NoFolder)?;
+                (stage.command(&self.command, agent.folder())?, Some(agent))
+            }
+            None => {
+                let mut command = Command::new(&self.command[0]);
+                command.args(&self.command[1..]);
+                // With no folder for it, a real job runs without the agent.
+                (command, Agent::new(false).ok())
+            }
+        };
+        agent.iter().for_each(|agent| agent.offer_to(&mut command));
+        let (output, texts) = match stage.as_ref().is_some_and(|stage| stage.is_unseen()) {
+            true => Output::discard(&mut command),
+            false => Output::attach(&mut command),
+        };
         let mut tree = Tree::new();
         let companion =
             Companion::start(output.streams()).inspect(|companion| tree.leave_out(companion.pid()));
         let channels = agent.as_ref().map(Agent::channels_folder);
-        let watcher = Watcher::new(self, tree.clone(), agent, texts);
+        let watcher = Watcher::new(self, Sampler::new(tree.clone(), stage.is_none()), agent, texts);
         let started = Instant::now();
         let job = spawn(command, &signals)?;
         let relays = output.start();
@@ -94,7 +123,7 @@ impl Job {
         let (tell_end, end_told) = mpsc::channel();
         let (status, end, watched) = thread::scope(|scope| {
             let watching =
-                thread::Builder::new().spawn_scoped(scope, || watcher.watch(end_told, &notify));
+                thread::Builder::new().spawn_scoped(scope, || watcher.watch(end_told, notify));
             let status = signals.relay_until_exit(job, companion.as_ref(), || relays.resize());
             let end = End {
                 seconds: started.elapsed().as_secs_f64(),
@@ -106,7 +135,8 @@ impl Job {
                 interrupted: !status.success() && signals.asked_to_stop()
                     || status.signal() == Some(libc::SIGPIPE),
             };
-            leftovers::settle(tree, channels.filter(|_| status.success()), &mut signals, &notify);
+            leftovers::settle(tree, channels.filter(|_| status.success()), &mut signals, notify);
+            stage.into_iter().for_each(Stage::finish);
             relays.finish();
             tell_end.send(end.clone()).ok();
             (status, end, watching.ok().and_then(|watching| watching.join().ok()))
@@ -131,4 +161,13 @@ fn spawn(mut command: Command, signals: &Signals) -> Result<Pid, StartError> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Err(StartError::NotFound),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Puts a path first in a list that the job inherits.
+pub(crate) fn prepend(command: &mut Command, variable: &str, first: PathBuf) {
+    let mut list = first.into_os_string();
+    if let Some(users) = env::var_os(variable).filter(|users| !users.is_empty()) {
+        list.extend([":".as_ref(), users.as_os_str()]);
+    }
+    command.env(variable, list);
 }

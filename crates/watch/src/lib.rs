@@ -13,6 +13,7 @@ mod leftovers;
 mod output;
 mod probe;
 mod recorder;
+mod rehearsal;
 mod sandbox;
 mod secrets;
 mod signals;
@@ -21,7 +22,8 @@ mod watcher;
 
 pub use job::{Finished, Job, Notice, StartError};
 pub use recorder::newest_record;
-pub use sandbox::{Openings, Outcome, SandboxError};
+pub use rehearsal::Plan;
+pub use sandbox::{Openings, SandboxError};
 pub use signals::exit_like;
 
 /// Call this first in `main`. It does not return if this process was started as one of our helpers.

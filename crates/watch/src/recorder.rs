@@ -111,7 +111,7 @@ impl Recorder {
             Event::Inventory(inventory) => *inventory == record.inventory,
             Event::Output(clues) => *clues == record.output,
             Event::Crashes(clues) => *clues == record.crashes,
-            Event::Sample(_) | Event::End(_) => false,
+            Event::Sample(_) | Event::End(_) | Event::Rehearsal(_) => false,
         };
         if !is_known {
             self.append(event);
@@ -140,6 +140,11 @@ impl Recorder {
         }
         None
     }
+}
+
+/// Adds to a record that is finished.
+pub(crate) fn add_to(path: PathBuf, event: &Event) -> io::Result<PathBuf> {
+    write_line(&mut File::options().append(true).open(&path)?, event).map(|_| path)
 }
 
 fn write_line(file: &mut impl Write, value: &impl Serialize) -> io::Result<usize> {

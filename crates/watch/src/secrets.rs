@@ -144,11 +144,21 @@ impl Secrets {
                 texts.extend(
                     process.loaders.iter_mut().filter_map(|loader| code(&mut loader.location)),
                 );
+                let places = process.rehearsed.iter_mut().flat_map(|rehearsed| {
+                    let lines = rehearsed.devices.iter_mut().flat_map(|device| &mut device.lines);
+                    let guesses = rehearsed.guesses.iter_mut().map(|guess| &mut guess.location);
+                    lines.map(|line| &mut line.location).chain(guesses)
+                });
+                texts.extend(places.filter_map(code));
                 texts.extend(
                     process.climbing.as_mut().and_then(|place| place.location.code.as_mut()),
                 );
             }
-            Event::Limits(_) | Event::Sample(_) | Event::Inventory(_) | Event::End(_) => {}
+            Event::Limits(_)
+            | Event::Sample(_)
+            | Event::Inventory(_)
+            | Event::End(_)
+            | Event::Rehearsal(_) => {}
         }
         texts.into_iter().for_each(|text| self.hide(text));
     }

@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, ExitStatus};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -52,8 +53,8 @@ fn set_ignored(signal: Signal, ignored: bool) -> bool {
 
 pub(crate) struct Signals {
     incoming: SignalFd,
-    callers_mask: SigSet,
-    child_was_ignored: bool,
+    /// The mask that we were started with, and whether SIGCHLD was ignored.
+    callers: (SigSet, bool),
     stop_requested: Option<Instant>,
 }
 
@@ -61,17 +62,20 @@ impl Signals {
     pub fn block() -> io::Result<Self> {
         // SIGXFSZ would end us when the record passes `ulimit -f`.
         let set: SigSet = STOPPING.into_iter().chain(OTHERS).chain([SIGCHLD, SIGXFSZ]).collect();
+        let mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // A second job must start as the first did.
+        static CALLERS: OnceLock<(SigSet, bool)> = OnceLock::new();
+        let callers = *CALLERS.get_or_init(|| (mask, set_ignored(SIGCHLD, false)));
         Ok(Self {
-            callers_mask: set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
+            callers,
             incoming: SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
-            child_was_ignored: set_ignored(SIGCHLD, false),
             stop_requested: None,
         })
     }
 
     /// Gives a new process the mask and dispositions that we were started with.
     pub fn restorer(&self) -> impl FnMut() -> io::Result<()> + Send + Sync + 'static {
-        let (mask, child_was_ignored) = (self.callers_mask, self.child_was_ignored);
+        let (mask, child_was_ignored) = self.callers;
         move || {
             set_ignored(SIGCHLD, child_was_ignored);
             set_ignored(SIGPIPE, PIPE_WAS_IGNORED.load(Ordering::Relaxed));

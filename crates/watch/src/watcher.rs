@@ -10,7 +10,7 @@ use oomless_diagnose::record::{End, Event, Record, Sample};
 
 use crate::agent::Agent;
 use crate::job::{Job, Notice};
-use crate::probe::{Pace, Sampler, Tree};
+use crate::probe::{Pace, Sampler};
 use crate::recorder::Recorder;
 use crate::text::{Text, merged_clues};
 
@@ -41,11 +41,11 @@ pub(crate) struct Watcher<'a> {
 
 impl<'a> Watcher<'a> {
     /// Call this before the job starts.
-    pub fn new(job: &'a Job, tree: Tree, agent: Option<Agent>, output: Vec<Text>) -> Self {
+    pub fn new(job: &'a Job, sampler: Sampler, agent: Option<Agent>, output: Vec<Text>) -> Self {
         Self {
             job,
             started: Instant::now(),
-            sampler: Sampler::new(tree),
+            sampler,
             agent,
             output,
             urgent_pace: Pace::default(),

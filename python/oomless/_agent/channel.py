@@ -29,9 +29,17 @@ class Channel:
             os.close(descriptor)
         self.counters = memoryview(self._map)[:HEADER].cast("Q")
         self._lock = _thread.RLock()
+        self._attachment = os.path.join(folder, f".{os.path.basename(path)}")
 
     def note(self, **note: object) -> None:
         self._append(NOTES_WRITTEN, HEADER, json.dumps(note).encode() + b"\n")
+
+    def attach(self, text: str) -> None:
+        """Replace the file that goes with this channel, for a report too long to be a note."""
+        with open(f"{self._attachment}.part", "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(f"{self._attachment}.part", self._attachment)
+        self.note(attached=None)
 
     def batch(self, shapes: list[list[int]], tensors: int, size: int) -> None:
         """Describe the batch that was just counted. One that is only counted is like the last."""

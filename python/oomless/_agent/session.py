@@ -50,6 +50,17 @@ class Session:
         register_after_fork(self, Session.channel)
         self._hooks.install(after_import)
 
+    def rehearse(self) -> str | None:
+        """Return why not, if it cannot."""
+        if why := torch_hooks.unfit_for_the_null_gpu():
+            return why
+        from .rehearsal import Rehearsal, nullgpu
+
+        if not nullgpu.is_loaded():
+            return "the null GPU was not loaded. The command must pass LD_PRELOAD on"
+        Rehearsal(self._folder, self.channel).start(self._hooks)
+        return None
+
     def channel(self) -> Channel:
         if self._channel is None:
             channel = self._channel = Channel(os.path.join(self._folder, "channels"))

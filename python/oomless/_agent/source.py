@@ -30,6 +30,17 @@ def innermost_user_line(frame: FrameType | None) -> tuple[str, int] | None:
     return installed
 
 
+@functools.cache
+def is_outside_torch(file: str) -> bool:
+    return is_users(file) or ("-packages/" in file and "-packages/torch/" not in file)
+
+
+def innermost_line_outside_torch(frame: FrameType | None) -> tuple[str, int] | None:
+    while frame is not None and not is_outside_torch(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
 @functools.lru_cache(maxsize=16)
 def _lines(file: str) -> list[str]:
     if not os.path.isfile(file):

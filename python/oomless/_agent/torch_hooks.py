@@ -1,4 +1,4 @@
-"""Everything that touches torch, and so every use of its private names."""
+"""Everything that touches torch in a watched job, and so every use of its private names."""
 
 import functools
 import sys
@@ -85,6 +85,16 @@ def in_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 
 
+def unfit_for_the_null_gpu() -> str | None:
+    name, cuda = f"torch {torch.__version__}", torch.version.cuda
+    if cuda is None:
+        build = "ROCm" if torch.version.hip else "CPU-only"
+        return f"{name} is a {build} build. Install a CUDA build: it needs no GPU to install"
+    if cuda.partition(".")[0] not in ("12", "13"):
+        return f"{name} is built for CUDA {cuda}. Install one that is built for CUDA 12 or 13"
+    return None
+
+
 def report_gpu_peaks(channel: Channel) -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
         devices = range(torch.cuda.device_count())
@@ -133,7 +143,7 @@ def _unhooked(module: Any) -> bool:
     )
 
 
-def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
+def after(owner: Any, name: str, hook: Callable[..., None]) -> None:
     """Call `hook(result, *args)` after a method."""
     method = getattr(owner, name)
 
@@ -182,12 +192,18 @@ class Hooks:
         self._inputs = Inputs
         # The shapes of the last batch, if it was a plain row of tensors, and where it was sent.
         self._last: tuple[object, Channel] | None = None
+        self._shapes: list[list[int]] = []
+        self._listener: Callable[[list[list[int]]], None] | None = None
+
+    def rehearse(self, listener: Callable[[list[list[int]]], None]) -> None:
+        """Tell `listener` the shapes of every batch. Nothing is compiled in a rehearsal."""
+        self._listener = listener
 
     def install(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
         register_optimizer_step_post_hook(self._stepped)
-        _after(torch.optim.Optimizer, "__init__", self._optimizer_made)
-        _after(_BaseDataLoaderIter, "__init__", self._loader_started)
-        _after(_BaseDataLoaderIter, "__next__", self._batch_loaded)
+        after(torch.optim.Optimizer, "__init__", self._optimizer_made)
+        after(_BaseDataLoaderIter, "__init__", self._loader_started)
+        after(_BaseDataLoaderIter, "__next__", self._batch_loaded)
         self._await_model_input()
         if "torch._dynamo.eval_frame" in sys.modules:
             self._watch_for_compile()
@@ -257,9 +273,11 @@ class Hooks:
             shapes, tensors, size = _measure(batch)
             if not shapes:
                 return False
-            self._last = outline, channel
+            self._last, self._shapes = (outline, channel), shapes
             channel.counters[BATCHES] += 1
             channel.batch(shapes, tensors, size)
+        if self._listener is not None:
+            self._listener(self._shapes)
         if _global_forward_pre_hooks:
             _global_forward_pre_hooks.pop(_HOOK_ID, None)
         return True
@@ -292,9 +310,10 @@ class Hooks:
         return None
 
     def _watch_for_compile(self) -> None:
-        _after(sys.modules["torch._dynamo.eval_frame"].OptimizeContext, "__init__", self._compiling)
+        after(sys.modules["torch._dynamo.eval_frame"].OptimizeContext, "__init__", self._compiling)
 
     def _compiling(self, *_: object) -> None:
         """torch.compile warns of global module hooks, and would trace into them."""
-        self._compiles = True
-        _global_forward_pre_hooks.pop(_HOOK_ID, None)
+        if self._listener is None:
+            self._compiles = True
+            _global_forward_pre_hooks.pop(_HOOK_ID, None)

@@ -4,6 +4,7 @@
 //! record, so any whole lines at the start of a file are a record too.
 
 mod process;
+mod rehearsal;
 mod sample;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,9 @@ use std::io::{BufRead, BufReader, Read};
 use serde::{Deserialize, Serialize};
 
 pub use process::{Batch, Batches, Holder, Loader, Optimizer, Place, Process};
+pub use rehearsal::{
+    Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
+};
 pub use sample::{GpuSample, Limits, Sample, Tally};
 
 use crate::{Clue, InputError};
@@ -73,6 +77,7 @@ pub enum Event {
     Output(Vec<Clue>),
     Crashes(Vec<Clue>),
     End(End),
+    Rehearsal(Box<Rehearsal>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,6 +94,7 @@ pub struct Record {
     pub crashes: Vec<Clue>,
     /// `None` while the job runs, and when oomless itself was killed.
     pub end: Option<End>,
+    pub rehearsal: Option<Rehearsal>,
     /// Its writer still holds the file's lock. This is not stored.
     pub is_live: bool,
 }
@@ -142,6 +148,7 @@ impl Record {
             Event::Output(clues) => self.output = clues,
             Event::Crashes(clues) => self.crashes = clues,
             Event::End(end) => self.end = Some(end),
+            Event::Rehearsal(rehearsal) => self.rehearsal = Some(*rehearsal),
         }
     }
 
@@ -158,6 +165,7 @@ impl Record {
                 Event::Crashes(self.crashes.clone()),
             ])
             .chain(self.end.clone().map(Event::End))
+            .chain(self.rehearsal.clone().map(Box::new).map(Event::Rehearsal))
     }
 
     /// Where a script ran one training after another: the part from the start of the last.

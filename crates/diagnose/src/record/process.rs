@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::Rehearsed;
 use crate::{Bytes, GpuPeaks, Location};
 
 const RECENT_BATCHES: usize = 48;
@@ -32,6 +33,8 @@ pub struct Process {
     /// Where it last was as its memory rose to a new peak.
     pub climbing: Option<Place>,
     pub gpu: GpuPeaks,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rehearsed: Option<Rehearsed>,
 }
 
 impl Process {

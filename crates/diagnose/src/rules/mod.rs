@@ -16,7 +16,7 @@ use case::Case;
 pub use host::is_stalled;
 
 use crate::record::Record;
-use crate::{Cause, Clue, Finding, GpuPeaks, Pattern, Report};
+use crate::{Cause, Clue, Finding, GpuPeaks, Pattern, Report, fit};
 
 type Rule = fn(&Case<'_>) -> Option<Finding>;
 
@@ -51,6 +51,14 @@ pub fn explain_log(clues: &[Clue]) -> Report {
 }
 
 pub fn explain_run(run: &Record) -> Report {
+    let report = explain_its_end(run);
+    match &run.rehearsal {
+        Some(rehearsal) => fit::judge(run, rehearsal, report),
+        None => report,
+    }
+}
+
+fn explain_its_end(run: &Record) -> Report {
     let last =
         run.last_training().filter(|_| run.end.as_ref().is_none_or(|end| end.exit_code != 0));
     let run = last.as_ref().unwrap_or(run);

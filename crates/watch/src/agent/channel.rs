@@ -24,15 +24,27 @@ const CENSUS_BACKOFF: f64 = 0.03;
 #[serde(rename_all = "snake_case")]
 enum Note {
     Declined(String),
-    Started { rank: Option<u32>, base: Bytes, allocator_settings: Option<String> },
+    Started {
+        rank: Option<u32>,
+        base: Bytes,
+        allocator_settings: Option<String>,
+    },
     Worker(()),
     Versions(BTreeMap<String, String>),
     Optimizer(Optimizer),
     Loader(Loader),
     Climbing(Location),
-    Census { grown: Vec<Holder>, shrunk: Vec<String> },
+    Census {
+        grown: Vec<Holder>,
+        shrunk: Vec<String>,
+    },
     Gpu(GpuPeaks),
-    Died { at: f64, traceback: String },
+    /// The file beside the channel has a new report of the rehearsal.
+    Attached(()),
+    Died {
+        at: f64,
+        traceback: String,
+    },
 }
 
 pub(crate) struct Channel {
@@ -43,6 +55,7 @@ pub(crate) struct Channel {
     pub process: Process,
     /// It has news that should be recorded at once.
     pub has_news: bool,
+    has_attachment: bool,
     censuses: u64,
     /// The time and the process's use at the last census.
     last_census: (f64, Usage),
@@ -56,6 +69,7 @@ impl Channel {
             read_to: [0; 2],
             process: Process { pid, started, ..Process::default() },
             has_news: false,
+            has_attachment: false,
             censuses: 0,
             last_census: Default::default(),
         })
@@ -77,7 +91,16 @@ impl Channel {
         let notes = self.ring(0, counter(2));
         let notes =
             notes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
-        notes.fold(None, |death, note| self.take(note, seconds).or(death))
+        let death = notes.fold(None, |death, note| self.take(note, seconds).or(death));
+        if std::mem::take(&mut self.has_attachment) {
+            let text = fs::read(self.path.with_file_name(self.attachment_name())).ok();
+            self.process.rehearsed = text.and_then(|text| serde_json::from_slice(&text).ok());
+        }
+        death
+    }
+
+    fn attachment_name(&self) -> String {
+        format!(".{}", self.path.file_name().unwrap_or_default().display())
     }
 
     /// The unread part of a ring. If the writer has lapped us, it starts with a broken line.
@@ -98,7 +121,7 @@ impl Channel {
     fn take(&mut self, note: Note, seconds: f64) -> Option<(f64, String)> {
         let process = &mut self.process;
         self.has_news |= match &note {
-            Note::Gpu(_) => false,
+            Note::Gpu(_) | Note::Attached(()) => false,
             Note::Climbing(location) => {
                 process.climbing.as_ref().is_none_or(|place| place.location != *location)
             }
@@ -111,6 +134,7 @@ impl Channel {
                 process.allocator_settings = allocator_settings;
             }
             Note::Worker(()) => process.is_worker = true,
+            Note::Attached(()) => self.has_attachment = true,
             Note::Versions(versions) => process.versions = versions,
             Note::Optimizer(optimizer) => {
                 let both = process.optimizer.take().into_iter().chain([optimizer]);

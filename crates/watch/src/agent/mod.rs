@@ -11,10 +11,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::fs::{StatVfs, StatVfsMountFlags, statfs, statvfs};
 use tempfile::TempDir;
 
 pub(crate) use channel::Channel;
 
+use crate::job::prepend;
 use crate::text::Text;
 
 macro_rules! source {
@@ -27,12 +29,22 @@ macro_rules! source {
 }
 
 /// The agent travels inside the command, so the job's environment need not have oomless.
-const SOURCES: [(&str, &str); 9] = [
+const SOURCES: &[(&str, &str)] = &[
     source!("", "sitecustomize.py"),
     source!("agent/", "__init__.py"),
     source!("agent/", "census.py"),
     source!("agent/", "channel.py"),
     source!("agent/", "monitor.py"),
+    source!("agent/", "rehearsal/__init__.py"),
+    source!("agent/", "rehearsal/collectives.py"),
+    source!("agent/", "rehearsal/guesses.py"),
+    source!("agent/", "rehearsal/mirrors.py"),
+    source!("agent/", "rehearsal/nullgpu.py"),
+    source!("agent/", "rehearsal/operations.py"),
+    source!("agent/", "rehearsal/peaks.py"),
+    source!("agent/", "rehearsal/private.py"),
+    source!("agent/", "rehearsal/progress.py"),
+    source!("agent/", "rehearsal/weights.py"),
     source!("agent/", "session.py"),
     source!("agent/", "source.py"),
     source!("agent/", "torch_hooks.py"),
@@ -52,24 +64,29 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// `None` if no temporary folder can be written. The job then runs without the agent.
-    pub fn offer_to(command: &mut Command) -> Option<Self> {
+    /// Finds a temporary folder that suits. A rehearsal also loads a library from it.
+    pub fn new(for_rehearsal: bool) -> io::Result<Self> {
         let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
         let places = [Some(env::temp_dir()), Some("/tmp".into()), runtime, Some("/dev/shm".into())];
-        let safe = |place: &PathBuf| {
-            rustix::fs::statfs(place).is_ok_and(|fs| !UNSAFE_TO_MAP.contains(&(fs.f_type as u32)))
+        let suits = |place: &PathBuf| {
+            // The lists in PYTHONPATH and LD_PRELOAD are split at these.
+            let separators: &[u8] = if for_rehearsal { b": ;" } else { b":" };
+            let can_run = |fs: StatVfs| !fs.f_flag.contains(StatVfsMountFlags::NOEXEC);
+            statfs(place).is_ok_and(|fs| !UNSAFE_TO_MAP.contains(&(fs.f_type as u32)))
+                && !place.as_os_str().as_encoded_bytes().iter().any(|b| separators.contains(b))
+                && (!for_rehearsal || statvfs(place).is_ok_and(can_run))
         };
-        let agent = places
-            .into_iter()
-            .flatten()
-            .filter(safe)
-            .find_map(|place| Self::unpack(&place).ok())?;
-        let mut path = env::join_paths([agent.folder.path()]).ok()?;
-        if let Some(users) = env::var_os("PYTHONPATH").filter(|users| !users.is_empty()) {
-            path.extend([":".as_ref(), users.as_os_str()]);
-        }
-        command.env("PYTHONPATH", path);
-        Some(agent)
+        let agent =
+            places.into_iter().flatten().filter(suits).find_map(|at| Self::unpack(&at).ok());
+        agent.ok_or_else(|| io::Error::other("none can be written to and run from"))
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn offer_to(&self, command: &mut Command) {
+        prepend(command, "PYTHONPATH", self.folder().into());
     }
 
     fn unpack(place: &Path) -> io::Result<Self> {
@@ -79,7 +96,7 @@ impl Agent {
             .permissions(private)
             .tempdir_in(place)?;
         let root = folder.path();
-        fs::create_dir(root.join("agent"))?;
+        fs::create_dir_all(root.join("agent/rehearsal"))?;
         fs::create_dir(root.join("channels"))?;
         for (name, source) in SOURCES {
             fs::write(root.join(name), source)?;

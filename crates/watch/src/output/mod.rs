@@ -11,7 +11,7 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -110,6 +110,12 @@ impl Output {
             command.stdout(end);
         }
         (output, texts)
+    }
+
+    /// For a job that nobody is to see or type to.
+    pub fn discard(command: &mut Command) -> (Self, Vec<Text>) {
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        (Self::default(), Vec::new())
     }
 
     /// The end for the job to write to, if it is not to have `real` itself.

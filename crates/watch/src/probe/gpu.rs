@@ -20,6 +20,7 @@ struct Card {
     processes: Vec<(u32, Bytes)>,
 }
 
+#[derive(Default)]
 pub(super) struct Gpus(Arc<Mutex<Vec<Card>>>);
 
 impl Gpus {

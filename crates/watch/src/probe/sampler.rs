@@ -67,7 +67,7 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     /// Call this before the job starts: counters count from here.
-    pub fn new(tree: Tree) -> Self {
+    pub fn new(tree: Tree, uses_real_gpus: bool) -> Self {
         let meminfo = read("/proc/meminfo").unwrap_or_default();
         let strict = read_number("/proc/sys/vm/overcommit_memory") == Some(2);
         let mut sampler = Self {
@@ -76,7 +76,7 @@ impl Sampler {
             lead: Lead { pid: process::id(), ..Lead::default() },
             cgroups: Cgroups::default(),
             home: Cgroups::default(),
-            gpus: Gpus::start(),
+            gpus: if uses_real_gpus { Gpus::start() } else { Gpus::default() },
             limits: Limits {
                 machine: kib(&meminfo, "MemTotal"),
                 commit: strict.then(|| kib(&meminfo, "CommitLimit")),

@@ -23,6 +23,8 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{env, io};
 
+use oomless_diagnose::record::Isolation;
+
 use entry::Entry;
 use gate::{Files, Gate, Moves, Policy, Sockets};
 use namespaces::Namespaces;
@@ -51,19 +53,6 @@ pub enum SandboxError {
     Scratch(io::Error),
     #[error("cannot find the current folder: {0}. Change to one that exists")]
     CurrentFolder(io::Error),
-}
-
-/// What the sandbox kept the job from doing.
-#[derive(Clone, Debug, Default)]
-pub struct Outcome {
-    /// There was no scratch layer, so writes failed instead of being thrown away.
-    pub writes_denied: bool,
-    /// Files that it wrote or deleted, or was denied. Caches and temporary files do not count.
-    pub discarded_files: u64,
-    /// A few of them, those in the current folder first.
-    pub some_discarded: Vec<PathBuf>,
-    /// It tried to reach another machine, or a server on this one that is not its own.
-    pub wanted_network: bool,
 }
 
 /// Dropping it removes the scratch folder. The fields are in the order in which they must go.
@@ -107,16 +96,16 @@ impl Sandbox {
     }
 
     /// Call this after the job has ended.
-    pub fn outcome(&self) -> Outcome {
+    pub fn outcome(&self) -> Isolation {
         let changed = match &self.namespaces {
             Some(namespaces) => namespaces.changed(),
             None => self.gate.as_ref().map(Gate::denied).unwrap_or_default(),
         };
         let (discarded_files, some_discarded) = discarded::summary(changed, &self.current_folder);
-        Outcome {
+        Isolation {
             writes_denied: self.namespaces.is_none(),
             discarded_files,
-            some_discarded,
+            some_discarded: some_discarded.iter().map(|path| path.display().to_string()).collect(),
             wanted_network: self.gate.as_ref().is_some_and(Gate::wanted_network),
         }
     }

@@ -1,5 +1,7 @@
 //! The report as terminal text: one screen, the answer first.
 
+mod fit;
+
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
@@ -25,6 +27,17 @@ fn inert(text: &str) -> String {
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
+    match &report.fit {
+        Some(fit) => fit::render(&mut page, report, fit),
+        None => render_the_end(&mut page, report),
+    }
+    if let Some(record) = &report.record {
+        page.unwrapped("Record", &inert(record));
+    }
+    page.0
+}
+
+fn render_the_end(page: &mut Page, report: &Report) {
     match report.findings.first() {
         Some(finding) => page.finding(finding),
         None => page.headline(BOLD, &nothing_found(report)),
@@ -36,10 +49,22 @@ pub fn render(report: &Report) -> String {
     for note in report.reason.iter().chain(report.assumptions.iter().filter(|_| unsure)) {
         page.row("Note", note);
     }
-    if let Some(record) = &report.record {
-        page.line(format_args!("  {BOLD}{:LABEL$}{BOLD:#}{}", "Record", inert(record)));
+}
+
+/// Text with its paths made relative to this folder.
+fn shortened(text: &str) -> String {
+    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
+    match here {
+        Some(here) => text.replace(&format!(" {}/", here.display()), " "),
+        None => text.into(),
     }
-    page.0
+}
+
+fn place(Location { file, line, code }: &Location) -> String {
+    let here = std::env::current_dir().unwrap_or_default();
+    let file = Path::new(file).strip_prefix(here).unwrap_or(Path::new(file)).to_string_lossy();
+    let code = code.as_ref().map_or(String::new(), |code| format!("   {}", inert(code)));
+    format!("{PLACE}{}:{line}{PLACE:#}{code}", inert(&file))
 }
 
 fn nothing_found(report: &Report) -> String {
@@ -80,9 +105,33 @@ impl Page {
         textwrap::wrap(&inert(text), options).into_iter().map(String::from).collect()
     }
 
+    /// `text` must already be inert.
+    fn unwrapped(&mut self, label: &str, text: &str) {
+        self.line(format_args!("  {BOLD}{label:LABEL$}{BOLD:#}{text}"));
+    }
+
     fn row(&mut self, mut label: &str, text: &str) {
         for line in Self::wrap(text, WIDTH - LABEL - 2) {
-            self.line(format_args!("  {BOLD}{:LABEL$}{BOLD:#}{line}", std::mem::take(&mut label)));
+            self.unwrapped(std::mem::take(&mut label), &line);
+        }
+    }
+
+    fn rows(&mut self, mut label: &str, texts: &[String]) {
+        for text in texts {
+            self.row(std::mem::take(&mut label), text);
+        }
+    }
+
+    fn paragraph(&mut self, text: &str) {
+        for line in Self::wrap(text, WIDTH - 2) {
+            self.line(format_args!("  {line}"));
+        }
+    }
+
+    fn evidence(&mut self, finding: &Finding) {
+        finding.evidence.iter().for_each(|sentence| self.paragraph(sentence));
+        if let Some(location) = &finding.location {
+            self.line(format_args!("    {}", place(location)));
         }
     }
 
@@ -94,20 +143,9 @@ impl Page {
         };
         let style = if finding.cause == Cause::NotMemory { BOLD } else { DEATH };
         self.headline(style, &format!("{}{hedge}", finding.summary));
-        for line in finding.evidence.iter().flat_map(|sentence| Self::wrap(sentence, WIDTH - 2)) {
-            self.line(format_args!("  {line}"));
-        }
-        if let Some(Location { file, line, code }) = &finding.location {
-            let here = std::env::current_dir().unwrap_or_default();
-            let file =
-                Path::new(file).strip_prefix(here).unwrap_or(Path::new(file)).to_string_lossy();
-            let code = code.as_ref().map_or(String::new(), |code| format!("   {}", inert(code)));
-            self.line(format_args!("    {PLACE}{}:{line}{PLACE:#}{code}", inert(&file)));
-        }
+        self.evidence(finding);
         self.0.push('\n');
-        for (index, fix) in finding.fixes.iter().enumerate() {
-            self.row(if index == 0 { "Fix" } else { "" }, fix);
-        }
+        self.rows("Fix", &finding.fixes);
         if let Some(to_settle) = &finding.to_settle {
             self.row("Unknown", to_settle);
         }

@@ -1,0 +1,134 @@
+//! A rehearsal's report as terminal text.
+
+use anstyle::{AnsiColor, Style};
+use oomless_diagnose::record::Allocation;
+use oomless_diagnose::{Bytes, DeviceNeed, Fit, Report};
+
+use super::{BOLD, DEATH, Page, listed, place, shortened};
+
+const FITS: Style = AnsiColor::Green.on_default().bold();
+// The JSON has the rest of each.
+const MOST_LINES: usize = 5;
+const MOST_CARDS: usize = 5;
+const MOST_ASSUMPTIONS: usize = 10;
+
+pub(super) fn render(page: &mut Page, report: &Report, fit: &Fit) {
+    headline(page, report, fit);
+    if let Some(reason) = &report.reason {
+        page.paragraph(reason);
+    }
+    let has_verdict = report.fits.is_some() || fit.so_far;
+    if let Some(finding) = report.findings.first() {
+        page.evidence(finding);
+    }
+    if report.reason.is_some() || !report.findings.is_empty() {
+        page.0.push('\n');
+    }
+    let used = fit.devices.first().filter(|device| device.peak_allocated_bytes > Bytes(0));
+    if let Some(device) = used {
+        peak(page, fit, device);
+    }
+    if let Some(finding) = report.findings.first() {
+        page.rows("Fix", &finding.fixes);
+    } else {
+        page.rows("Fix", &fit.remedies.iter().map(ToString::to_string).collect::<Vec<_>>());
+    }
+    if fit.needs_at_most_bytes.is_some() {
+        page.row("Would do", &cards(fit));
+    }
+    if used.is_some() || has_verdict {
+        let mut assumptions: Vec<_> =
+            report.assumptions.iter().map(|text| shortened(text)).collect();
+        if let Some(more @ 2..) = assumptions.len().checked_sub(MOST_ASSUMPTIONS) {
+            assumptions.truncate(MOST_ASSUMPTIONS);
+            assumptions.push(format!("{more} more are in the JSON report (--json)."));
+        }
+        page.rows("Assumes", &assumptions);
+    }
+    page.rows("Sandbox", &fit.sandbox.iter().map(|text| shortened(text)).collect::<Vec<_>>());
+}
+
+fn headline(page: &mut Page, report: &Report, fit: &Fit) {
+    let (label, usable) = (&fit.card.label, fit.card.usable_bytes);
+    let card = if fit.gpus > 1 { format!("{} x {label}", fit.gpus) } else { label.clone() };
+    let spare = usable - fit.needs_at_most_bytes.unwrap_or(usable);
+    match report.fits {
+        Some(true) => page.headline(FITS, &format!("fits {card}, with {spare} to spare")),
+        None if fit.so_far => {
+            page.headline(BOLD, &format!("fits so far on {card}, with {spare} to spare"))
+        }
+        None => page.headline(BOLD, &format!("could not tell whether it fits {card}")),
+        Some(false) => {
+            let needs =
+                needs(fit).map_or(String::new(), |needs| format!(": it needs {needs} of {usable}"));
+            page.headline(DEATH, &format!("does not fit {card}{needs}"));
+        }
+    }
+}
+
+fn needs(fit: &Fit) -> Option<String> {
+    let least = fit.needs_at_least_bytes?.to_string();
+    Some(match fit.needs_at_most_bytes.map(|most| most.to_string()) {
+        Some(most) if most == least => most,
+        Some(most) => format!("{least} to {most}"),
+        None => format!("at least {least}"),
+    })
+}
+
+fn peak(page: &mut Page, fit: &Fit, device: &DeviceNeed) {
+    page.row(
+        "Needs",
+        &format!(
+            "{} of the card's {}: {} allocated, {} reserved, {} outside the allocator",
+            needs(fit).unwrap_or_default(),
+            fit.card.usable_bytes,
+            device.peak_allocated_bytes,
+            device.peak_reserved_bytes,
+            device.allowance.total(),
+        ),
+    );
+    if fit.devices.len() > 1 {
+        let mut devices: Vec<_> = fit.devices.iter().collect();
+        devices.sort_by_key(|device| device.index);
+        let each = devices
+            .iter()
+            .map(|device| format!("{}: {}", device.index, device.needs_at_most_bytes));
+        page.row("By GPU", &each.collect::<Vec<_>>().join(", "));
+    }
+    let split = device.split;
+    let parts = [
+        ("weights", Some(split.weights_bytes)),
+        ("gradients", Some(split.gradients_bytes)),
+        ("optimizer state", Some(split.optimizer_state_bytes)),
+        ("its temporaries", Some(split.optimizer_temporaries_bytes).filter(|size| size.0 > 0)),
+        ("activations", Some(split.activations_bytes)),
+        ("slack", Some(split.slack_bytes)),
+    ];
+    let parts = parts.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", size?)));
+    page.row("Peak", &parts.collect::<Vec<_>>().join(", "));
+    for (index, line) in device.largest.iter().take(MOST_LINES).enumerate() {
+        page.unwrapped(if index == 0 { "Largest" } else { "" }, &allocation(line));
+    }
+}
+
+fn allocation(line: &Allocation) -> String {
+    let kind = match line.kind.as_str() {
+        "gathered_weights" => "weights",
+        "buckets" => "gradients",
+        "update" => "optimizer",
+        other => other,
+    };
+    let at = line.location.as_ref().map_or("the backward pass".into(), place);
+    format!("{:>9}  {:11}  {at}", line.bytes.to_string(), super::inert(kind))
+}
+
+/// One card of each size as sold, the smallest first.
+fn cards(fit: &Fit) -> String {
+    let mut cards = fit.cards_that_would_do.clone();
+    cards.dedup_by_key(|label| label.rsplit(' ').next().map(String::from));
+    match cards.len() {
+        0 => "no card that oomless knows, without changes".into(),
+        ..=MOST_CARDS => listed(&cards),
+        _ => format!("{} and others", cards[..MOST_CARDS].join(", ")),
+    }
+}

@@ -1,0 +1,152 @@
+//! What a rehearsal adds to a run record.
+
+use serde::{Deserialize, Serialize};
+
+use super::Process;
+use crate::{Bytes, Card, Location};
+
+/// The supervisor's part. It is written once, at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rehearsal {
+    pub card: Card,
+    pub gpus: u32,
+    /// The CUDA calls that the null GPU could not answer.
+    pub unanswered: Vec<String>,
+    pub isolation: Isolation,
+    /// If the job ran out of GPU memory: the same job again, on a card that never fills.
+    pub unlimited: Option<Unlimited>,
+}
+
+/// What the sandbox kept the job from doing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Isolation {
+    /// There was no scratch layer, so writes failed instead of being thrown away.
+    pub writes_denied: bool,
+    /// Files that it wrote or deleted, or was denied. Caches and temporary files do not count.
+    pub discarded_files: u64,
+    /// A few of them, those in the current folder first.
+    pub some_discarded: Vec<String>,
+    /// It tried to reach another machine, or a server on this one that is not its own.
+    pub wanted_network: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unlimited {
+    /// It got as far as it was asked to, with every call answered.
+    pub ended_well: bool,
+    pub processes: Vec<Process>,
+}
+
+/// The agent's part, from one process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rehearsed {
+    /// What its torch has kernels for, such as `sm_80` and `compute_90`.
+    pub architectures: Vec<String>,
+    /// An error in the agent itself.
+    pub broken: Option<String>,
+    /// The agent ended it. Otherwise it ran to its own end.
+    pub stopped: bool,
+    pub shapes_varied: bool,
+    pub epoch_finished: bool,
+    pub evaluated: bool,
+    pub compiled: bool,
+    pub half_precision: bool,
+    pub recomputes: bool,
+    pub sharded: bool,
+    pub undrawn_weights: bool,
+    pub devices: Vec<DeviceUse>,
+    pub guesses: Vec<Guess>,
+}
+
+/// One process's use of one card.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceUse {
+    pub index: u32,
+    /// The peaks of PyTorch's allocator.
+    pub allocated: Bytes,
+    pub reserved: Bytes,
+    /// How often it had to empty its cache, and how often that was not enough.
+    pub retries: u64,
+    pub refusals: u64,
+    /// What the null GPU set aside.
+    pub context: Bytes,
+    pub libraries: Bytes,
+    pub nccl: Bytes,
+    /// It took workspaces whose sizes are the null GPU's estimates.
+    pub estimated: bool,
+    /// The most that all processes together held of the card.
+    pub card_peak: Bytes,
+    /// What was allocated after each of the last steps.
+    pub floors: Vec<Bytes>,
+    /// The fullest moment of the forward and backward passes, and of the optimizer's update.
+    pub passes: Moment,
+    pub update: Moment,
+    /// The largest holders at the fuller of the two.
+    pub lines: Vec<Allocation>,
+}
+
+/// What was allocated at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Moment {
+    pub weights: Bytes,
+    /// FSDP's whole copies of the layers in use.
+    pub gathered_weights: Bytes,
+    pub gradients: Bytes,
+    /// DDP's and FSDP's buffers for reducing gradients.
+    pub buckets: Bytes,
+    pub optimizer: Bytes,
+    /// The optimizer's temporaries.
+    pub update: Bytes,
+    /// Everything else.
+    pub activations: Bytes,
+}
+
+impl Moment {
+    pub fn total(&self) -> Bytes {
+        let Self { weights, gathered_weights, gradients, buckets, optimizer, update, activations } =
+            *self;
+        weights + gathered_weights + gradients + buckets + optimizer + update + activations
+    }
+}
+
+/// The tensors of one kind that one line allocated.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allocation {
+    /// The name of a field of `Moment`.
+    pub kind: String,
+    pub bytes: Bytes,
+    pub tensors: u64,
+    /// `None` for the backward pass, which runs no Python.
+    pub location: Option<Location>,
+}
+
+/// A value that the script needed and that could not be known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Guess {
+    pub kind: GuessKind,
+    pub taken_as: String,
+    pub location: Option<Location>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GuessKind {
+    /// A size with no upper bound.
+    Unbounded,
+    /// How many elements a mask selects.
+    Selection,
+    /// How many different values there are.
+    Distinct,
+    /// Native code copied from the device by itself.
+    Raw,
+    /// A value that was read on the host.
+    Read,
+    /// A test for NaN or infinity.
+    Finite,
+}

@@ -1,0 +1,180 @@
+"""What the agent adds under `oomless fit`: values for the null GPU, the peaks, and the stop."""
+
+import atexit
+import contextlib
+import functools
+import json
+import multiprocessing.util
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..channel import Channel
+from ..torch_hooks import Hooks, after
+from . import private
+from .collectives import Collectives
+from .guesses import Guesses
+from .mirrors import Mirrors
+from .operations import Follower
+from .peaks import Peaks
+from .progress import Progress
+from .weights import Undrawn
+
+
+def leave(status: int) -> NoReturn:
+    """End now. An exception could be caught, and clean-up code would save checkpoints."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+class Rehearsal:
+    def __init__(self, folder: str, channel: Callable[[], Channel]) -> None:
+        with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
+            plan = json.load(file)
+        self._channel = channel
+        self._messages = os.path.join(folder, "messages")
+        self._progress = Progress(plan["steps"])
+        self._undrawn = Undrawn(plan["gpus"])
+        self._mirrors, self._guesses, self._peaks = Mirrors(), Guesses(), Peaks()
+        self._first_optimizer: Callable[[], object] = lambda: None
+        self._facts: dict[str, object] = {"architectures": private.architectures()}
+        self._reported: object = None
+        # The process that started CUDA. Its forks, such as DataLoader workers, report nothing.
+        self._owner: int | None = None
+
+    def start(self, hooks: Hooks) -> None:
+        progress, peaks = self._progress, self._peaks
+        hooks.rehearse(progress.batch_seen)
+        register_optimizer_step_post_hook(self._stepped)
+        register_module_parameter_registration_hook(self._weight_made)
+        register_module_buffer_registration_hook(lambda module, *_: peaks.module_seen(module))
+        after(torch.nn.Module, "__setstate__", lambda _, module, *__: peaks.module_seen(module))
+        after(torch.nn.Module, "train", progress.mode_set)
+        after(torch.utils.data.DataLoader, "__init__", progress.loader_made)
+        after(private.LoaderIterator, "__next__", progress.batch_loaded)
+        after(torch.autograd, "backward", self._backward_ran)
+        after(torch.autocast, "__enter__", self._autocast_entered)
+        after(*private.RECOMPUTATION, lambda *_: self._facts.update(recomputes=True))
+        after(torch, "compile", lambda *_: self._facts.update(compiled=True))
+        after(*private.RECORD_HISTORY, peaks.history_set)
+        self._keep_peaks_across_resets()
+        self._undrawn.install()
+        private.when_cuda_starts(self._cuda_started)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault of ours ends the verdict, and must not pass for the script's."""
+        try:
+            yield
+        except Exception as error:
+            self._facts.setdefault("broken", "".join(traceback.format_exception(error))[-1500:])
+
+    def _cuda_started(self) -> None:
+        self._owner = os.getpid()
+        atexit.register(self._finish)
+        # A forked child of multiprocessing ends without running `atexit`.
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+        with self._guarded():
+            Follower(self._mirrors, self._guesses).install()
+            if torch.distributed.is_available():
+                Collectives(self._messages, self._mirrors, self._stop_with_the_others).install()
+            self._peaks.restart_history()
+        self._report()
+
+    def _keep_peaks_across_resets(self) -> None:
+        reset = getattr(*private.RESET_PEAKS)
+
+        @functools.wraps(reset)
+        def measure_and_reset(*args: object) -> object:
+            with self._guarded():
+                self._peaks.measure()
+            return reset(*args)
+
+        setattr(*private.RESET_PEAKS, measure_and_reset)
+
+    def _weight_made(self, module: object, _name: str, weight: Any) -> None:
+        self._peaks.module_seen(module)
+        if type(weight) is torch.nn.Parameter and weight.layout is torch.strided:
+            with private.without_overrides():
+                self._undrawn.weight_seen(weight)
+                self._mirrors.forget(weight)
+
+    def _autocast_entered(self, *_: object) -> None:
+        if torch.is_autocast_enabled():
+            self._facts["half_precision"] = True
+
+    def _backward_ran(self, *_: object) -> None:
+        if self._progress.backward_ran():
+            self._stop()
+
+    def _stepped(self, optimizer: Any, *_: object) -> None:
+        self._peaks.optimizer_seen(optimizer)
+        if self._first_optimizer() is None:
+            self._first_optimizer = weakref.ref(optimizer)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if any(weight.itemsize < 4 for weight in weights):
+                self._facts["half_precision"] = True
+            self._facts["sharded"] = any(map(private.is_sharded, weights))
+        if self._first_optimizer() is optimizer:
+            is_enough = self._progress.stepped()
+            if self._owner == os.getpid():
+                with self._guarded():
+                    self._peaks.stepped()
+            if is_enough:
+                self._stop()
+            self._stop_with_the_others()
+            self._report()
+
+    def _stop_marker(self) -> str | None:
+        """Ranks can differ on when an epoch is over, as when only one of them evaluates."""
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not distributed or self._progress.wanted_steps is not None:
+            return None
+        job = os.environ.get("MASTER_PORT", "") + os.environ.get("TORCHELASTIC_RUN_ID", "")
+        return os.path.join(self._messages, f"stop-{job.encode().hex()}-{self._progress.steps}")
+
+    def _stop_with_the_others(self) -> None:
+        if (marker := self._stop_marker()) and os.path.exists(marker):
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        if marker := self._stop_marker():
+            with contextlib.suppress(OSError), open(marker, "wb"):
+                pass
+        self._facts["stopped"] = True
+        self._finish()
+        self._report()
+        leave(0)
+
+    def _finish(self) -> None:
+        if self._owner == os.getpid():
+            with self._guarded():
+                self._peaks.measure()
+                self._peaks.look()
+            self._report()
+
+    def _report(self) -> None:
+        progress = self._progress
+        report = self._facts | {
+            "shapes_varied": progress.shapes_varied,
+            "epoch_finished": progress.epoch_finished,
+            "evaluated": progress.evaluated,
+            "undrawn_weights": self._undrawn.skipped,
+        }
+        with self._guarded():
+            report |= {"devices": self._peaks.report(), "guesses": self._guesses.report()}
+        if (text := json.dumps(report)) != self._reported:
+            self._reported = text
+            self._channel().attach(text)

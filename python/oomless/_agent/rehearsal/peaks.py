@@ -1,0 +1,210 @@
+"""Each device's peak, and what held it, from the allocator's own history."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import source
+from . import nullgpu, private
+
+# The history kept of one step. With more events than this, its end is looked at.
+MOST_EVENTS = 200_000
+MOST_LINES = 8
+# Reading the history is slow, so a peak is looked into again only when it has risen this much.
+WORTH_A_LOOK = 1.01
+
+
+class Block(NamedTuple):
+    size: int
+    kind: str
+    place: tuple[str, int] | None
+
+
+def _origin(frames: list[dict[str, Any]]) -> tuple[str, tuple[str, int] | None]:
+    """What kind of memory this stack allocates, and its innermost line outside torch."""
+    kind, place, is_in_torch = None, None, True
+    for frame in frames:
+        file, function = frame["filename"], frame["name"]
+        if place is None and source.is_outside_torch(file):
+            place, is_in_torch = (file, frame["line"]), False
+        if kind is None:
+            if is_in_torch and ("/fsdp/" in file or file.endswith("/nn/parallel/distributed.py")):
+                holds_weights = "/fsdp/" in file and "reduce" not in function
+                kind = "gathered_weights" if holds_weights else "buckets"
+            elif "/torch/optim/" in file:
+                kind = "update"
+            elif "/torch/nn/modules/" in file or "closure" in function or "backward" in function:
+                kind = "activations"
+        if kind and place:
+            break
+    return kind or "activations", place
+
+
+def _address(tensor: Any) -> int:
+    tensor = private.local_part(tensor)
+    if not tensor.is_cuda or tensor.layout is not torch.strided:
+        return 0
+    return int(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+
+
+class Device:
+    def __init__(self) -> None:
+        self.allocated = self.reserved = self.looked_at = self.retries = self.refusals = 0
+        # What was allocated after each of the last steps.
+        self.floors: list[int] = []
+        # The fullest moment of the forward and backward passes, and of the optimizer's update.
+        self.moments: dict[str, list[Block]] = {}
+
+    def look(self, live: dict[int, Block], events: list[Any], gradients: set[int]) -> None:
+        """Undo the events from the last, to find the fullest moments."""
+        total = sum(block.size for block in live.values())
+        best = {name: (sum(b.size for b in blocks), -1) for name, blocks in self.moments.items()}
+        best.setdefault("passes", (total, len(events)))
+        # Each block's life, as the events that began and ended it.
+        lives: list[tuple[int, int, Block]] = []
+        ends = dict.fromkeys(live, len(events) + 1)
+        for number in reversed(range(len(events))):
+            event = events[number]
+            if event["action"] == "free_requested":
+                live[event["addr"]] = Block(event["size"], *_origin(event["frames"]))
+                ends[event["addr"]] = number
+                total += event["size"]
+            elif event["action"] == "alloc" and (block := live.pop(event["addr"], None)):
+                moment = "update" if block.kind in ("update", "optimizer") else "passes"
+                if total > best.get(moment, (0, 0))[0]:
+                    best[moment] = total, number
+                lives.append((number, ends[event["addr"]], block))
+                total -= block.size
+        for address, block in live.items():
+            # It is from before this step, so it may be one of the last step's gradients.
+            was_gradient = address in gradients and block.kind == "activations"
+            lives.append(
+                (-1, ends[address], block._replace(kind="gradients") if was_gradient else block)
+            )
+        for moment, (_, number) in best.items():
+            if number >= 0:
+                self.moments[moment] = [block for born, end, block in lives if born <= number < end]
+
+    def report(self) -> dict[str, object]:
+        splits: dict[str, Counter[str]] = {name: Counter() for name in self.moments}
+        for name, blocks in self.moments.items():
+            for block in blocks:
+                splits[name][block.kind] += block.size
+        fullest = max(splits, key=lambda name: splits[name].total(), default="")
+        sizes: Counter[tuple[str, tuple[str, int] | None]] = Counter()
+        counts = sizes.copy()
+        for block in self.moments.get(fullest, []):
+            sizes[block.kind, block.place] += block.size
+            counts[block.kind, block.place] += 1
+        lines = [
+            {
+                "kind": kind,
+                "bytes": size,
+                "tensors": counts[kind, place],
+                "location": place and source.location(*place),
+            }
+            for (kind, place), size in sizes.most_common(MOST_LINES)
+        ]
+        return {"lines": lines, **splits}
+
+
+class Peaks:
+    def __init__(self) -> None:
+        self._devices: dict[int, Device] = {}
+        self._reports: dict[int, dict[str, object]] = {}
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._gradients: set[int] = set()
+        self._is_restarting = self._script_records = False
+
+    def module_seen(self, module: object) -> None:
+        self._modules[id(module)] = module
+
+    def optimizer_seen(self, optimizer: object) -> None:
+        self._optimizers[id(optimizer)] = optimizer
+
+    def history_set(self, *_: object) -> None:
+        """A script that records the history itself keeps it."""
+        self._script_records |= not self._is_restarting
+
+    def restart_history(self) -> None:
+        if not self._script_records:
+            self._is_restarting = True
+            private.record_allocations(MOST_EVENTS)
+            self._is_restarting = False
+
+    def measure(self) -> dict[int, int]:
+        """Take in the allocator's peaks. Return what is allocated on each device now."""
+        now = {}
+        for ordinal in range(torch.cuda.device_count()):
+            if nullgpu.usage(ordinal):
+                stats = torch.cuda.memory_stats_as_nested_dict(ordinal)
+                device = self._devices.setdefault(ordinal, Device())
+                device.allocated = max(device.allocated, stats["allocated_bytes"]["all"]["peak"])
+                device.reserved = max(device.reserved, stats["reserved_bytes"]["all"]["peak"])
+                device.retries, device.refusals = stats["num_alloc_retries"], stats["num_ooms"]
+                now[ordinal] = stats["allocated_bytes"]["all"]["current"]
+        return now
+
+    def stepped(self) -> None:
+        for ordinal, allocated in self.measure().items():
+            floors = self._devices[ordinal].floors
+            floors[:] = [*floors[-15:], allocated]
+        self.look()
+        self.restart_history()
+
+    def look(self) -> None:
+        risen = {
+            ordinal: device
+            for ordinal, device in self._devices.items()
+            if device.allocated > device.looked_at * WORTH_A_LOOK
+        }
+        with private.without_overrides():
+            weights = list(self._weights())
+            gradients = {_address(w.grad) for w in weights if w.is_leaf and w.grad is not None}
+            kinds = self._kinds(weights, gradients) if risen else {}
+        snapshot = private.snapshot() if risen else {}
+        for ordinal, device in risen.items():
+            live = {}
+            for segment in (each for each in snapshot["segments"] if each["device"] == ordinal):
+                for block in segment["blocks"]:
+                    if block["state"] == "active_allocated":
+                        kind, place = _origin(block["frames"])
+                        kind = kinds.get(block["address"], kind)
+                        live[block["address"]] = Block(block["requested_size"], kind, place)
+            device.look(live, snapshot["device_traces"][ordinal], self._gradients)
+            device.looked_at = device.allocated
+            self._reports[ordinal] = device.report()
+        self._gradients = gradients
+
+    def _weights(self) -> Iterator[Any]:
+        for module in list(self._modules.values()):
+            yield from private.own_tensors(module)
+        for optimizer in list(self._optimizers.values()):
+            yield from (weight for group in optimizer.param_groups for weight in group["params"])
+
+    def _kinds(self, weights: list[Any], gradients: set[int]) -> dict[int, str]:
+        states = [state for each in self._optimizers.values() for state in each.state.values()]
+        kept = [part for state in states if isinstance(state, dict) for part in state.values()]
+        return {
+            **{_address(part): "optimizer" for part in kept if isinstance(part, torch.Tensor)},
+            **dict.fromkeys(gradients, "gradients"),
+            **dict.fromkeys(map(_address, weights), "weights"),
+        }
+
+    def report(self) -> list[dict[str, object]]:
+        return [
+            {
+                **self._reports.get(ordinal, {}),
+                **(nullgpu.usage(ordinal) or {}),
+                "allocated": device.allocated,
+                "reserved": device.reserved,
+                "retries": device.retries,
+                "refusals": device.refusals,
+                "floors": device.floors,
+            }
+            for ordinal, device in self._devices.items()
+        ]

@@ -1,0 +1,115 @@
+"""Every private name of torch that a rehearsal uses."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+_C: Any = torch._C
+_memory: Any = torch.cuda.memory
+
+CUDA = _C.DispatchKey.CUDA
+BACKEND_SELECT = _C.DispatchKey.BackendSelect
+LoaderIterator = _BaseDataLoaderIter
+without_overrides = _C.DisableTorchFunction
+# It names a storage without making a Python object for it, which would count as a reference.
+storage_id: Callable[[torch.Tensor], int] = _C._storage_id
+# Where torch is patched, as owner and name.
+RESET_PEAKS = _C, "_cuda_resetPeakMemoryStats"
+TRUNCATED_NORMAL = torch.nn.init, "_no_grad_trunc_normal_"
+# Both kinds of activation checkpointing call this, and callers cannot have imported it by name.
+RECOMPUTATION = torch.utils.checkpoint, "_infer_device_type"
+RECORD_HISTORY = _C, "_cuda_record_memory_history"
+
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def architectures() -> list[str]:
+    return str(_C._cuda_getArchFlags() or "").split()
+
+
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def operations_with_cuda_kernels(namespace: str) -> Iterator[str]:
+    """Those that choose a device themselves already have a kernel at our key, and are left out."""
+    taken = set(_C._dispatch_get_registrations_for_dispatch_key("BackendSelect"))
+    for name in _C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        if name.startswith(f"{namespace}::") and name not in taken:
+            yield name
+
+
+def schema_of(name: str) -> Any:
+    base, _, overload = name.partition(".")
+    return _C._get_schema(base, overload)
+
+
+def operation(name: str) -> tuple[Any, Callable[..., Any]]:
+    """The operation, and a function that goes on to its real kernel."""
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    found = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+    return found, _C._dispatch_find_schema_or_throw(
+        f"{namespace}::{base}", overload
+    ).redispatch_boxed
+
+
+def intercept(name: str, kernel: Callable[..., Any]) -> None:
+    """Runs `kernel(keys, *args)` just above the device's own kernel, on every thread.
+
+    A dispatch mode would be simpler, but autograd allocates more while one is on.
+    """
+    namespace, _, rest = name.partition("::")
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
+    # `Library.impl` takes ten times as long, and there are over a thousand.
+    _libraries[namespace].m.impl(rest, BACKEND_SELECT, kernel, True)  # type: ignore[union-attr, unused-ignore]
+
+
+def record_allocations(most: int) -> None:
+    """Starts the allocator's history afresh."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _memory._record_memory_history(None)
+        _memory._record_memory_history("all", "alloc", "python", max_entries=most)
+
+
+def snapshot() -> Any:
+    return _memory._snapshot()
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def loader_state(iterator: Any) -> tuple[object, int]:
+    """Its dataset, and how many batches it has given in this pass."""
+    return iterator._dataset, iterator._num_yielded
+
+
+def unboxed_group(group: Any) -> Any:
+    return _C._distributed_c10d.ProcessGroup.unbox(group)
+
+
+def uses_nccl(group: Any) -> bool:
+    return bool(group._get_backend(torch.device("cuda")).name() == "nccl")
+
+
+def own_tensors(module: Any) -> Iterator[torch.Tensor]:
+    """Its parameters and buffers, without running any of its code."""
+    tables = vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
+    return (tensor for table in tables for tensor in table.values() if tensor is not None)
+
+
+def is_sharded(weight: Any) -> bool:
+    return hasattr(weight, "_local_tensor") or hasattr(weight, "_is_flat_param")
