@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 JOBS = Path(__file__).parent / "jobs"
-TIMEOUT = 180
+WORKLOADS = Path(__file__).parent / "workloads"
+TIMEOUT = 45
 
 
 @dataclass
@@ -17,6 +18,19 @@ class Run:
     @property
     def finding(self):
         return self.report["findings"][0]
+
+    @property
+    def verdict(self):
+        """Its exit status and `fits`, after its text has been shown for a failing test."""
+        print(self.process.stdout, self.process.stderr)
+        return self.process.returncode, self.report["fits"]
+
+    @property
+    def peak(self):
+        return self.report["gpu"]["peak_allocated_bytes"]
+
+    def assumed(self, *words):
+        return any(all(word in text for word in words) for text in self.report["assumptions"])
 
     @property
     def events(self):
@@ -44,6 +58,12 @@ def call(*command, **options):
 
 def run(*command, prefix=(), **options):
     process = call(*prefix, "oomless", "run", "--json", "report.json", "--", *command, **options)
+    return Run(process, json.loads(Path("report.json").read_text()))
+
+
+def fit(*command, gpu="8GiB", options=(), prefix=(), **more):
+    verb = ["oomless", "fit", "--gpu", gpu, *options, "--json", "report.json"]
+    process = call(*prefix, *verb, "--", *command, **more)
     return Run(process, json.loads(Path("report.json").read_text()))
 
 

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use crate::c::Out;
 use crate::card::Device;
-use crate::imports;
 use crate::ledger::Usage;
+use crate::{imports, nccl};
 
 struct Listener {
     /// May replace the zeros that a read from the device gave.
@@ -32,6 +32,12 @@ extern "C" fn nullgpu_usage(ordinal: i32, out: Out<Usage>) -> i32 {
         out.set(usage);
         device.0 as i32
     })
+}
+
+/// Returns -1 if there has been none since the last call.
+#[unsafe(no_mangle)]
+extern "C" fn nullgpu_take_reduction() -> i32 {
+    nccl::LAST_REDUCTION.replace(-1)
 }
 
 pub fn device_was_read(to: Out<u8>, length: usize) {

@@ -29,6 +29,16 @@ macro_rules! gives_a_handle {
     )*};
 }
 
+/// Functions that callers insist on finding, and that fail by name if they are called.
+macro_rules! cannot_answer {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $crate::c::Status {
+            $crate::unanswered::fail(stringify!($name))
+        }
+    )*};
+}
+
 /// One function under each of the names that CUDA's versions and libraries have for it.
 macro_rules! known_as {
     ($function:ident $arguments:tt: $($name:ident)*) => {$(known_as!(@ $function $arguments $name);)*};

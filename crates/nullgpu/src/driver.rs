@@ -4,8 +4,8 @@ use std::ffi::c_char;
 
 use crate::c::{self, In, OK, Out, Status};
 use crate::card::{self, CARD, CURRENT, Device};
-use crate::runtime::{self, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, OUT_OF_MEMORY};
-use crate::{agent, nvrtc, unanswered};
+use crate::runtime::{self, INVALID_DEVICE, NO_DEVICE, OUT_OF_MEMORY};
+use crate::{agent, kernels, nvrtc, unanswered};
 
 /// A device's one context is its ordinal plus this.
 const FIRST_CONTEXT: usize = 0x100;
@@ -70,15 +70,7 @@ extern "C" fn cuCtxGetLimit(limit: Out<usize>) -> Status {
 }
 
 fn error_text(status: Status, text: Out<*const c_char>) -> Status {
-    let words = match status {
-        OK => c"no error",
-        INVALID_VALUE => c"invalid argument",
-        OUT_OF_MEMORY => c"out of memory",
-        NO_DEVICE => c"no CUDA-capable device is detected",
-        INVALID_DEVICE => c"invalid device ordinal",
-        _ => c"the null GPU cannot answer this call",
-    };
-    text.set(words.as_ptr())
+    text.set(runtime::describe(status).1.as_ptr())
 }
 
 known_as!(error_text(status: Status, text: Out<*const c_char>): cuGetErrorString cuGetErrorName);
@@ -109,8 +101,8 @@ extern "C" fn cuModuleGetFunction(kernel: Out<usize>, module: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuFuncGetAttribute(value: Out<i32>, number: i32) -> Status {
-    value.set(runtime::kernel_attribute(number))
+extern "C" fn cuFuncGetAttribute(value: Out<i32>, number: i32, kernel: usize) -> Status {
+    value.set(kernels::attribute(kernel, number))
 }
 
 fn launch(kernel: usize) -> Status {

@@ -4,12 +4,13 @@
 //! imports, where a list of names would do for one release, covers any torch and any extension.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::c::{self, Library, lock};
-use crate::unanswered;
+use crate::c::{self, DlInfo, Library, lock};
+use crate::{nvrtc, unanswered};
 
 /// NVIDIA's libraries call each other only from functions that we have replaced.
 const NVIDIAS: [&str; 4] = ["libcu", "libnv", "libnccl", "libnpp"];
@@ -40,7 +41,6 @@ struct Segment {
 
 const LOAD: u32 = 1;
 const DYNAMIC: u32 = 2;
-const READ_ONLY_AFTER_LOADING: u32 = 0x6474_e552;
 
 /// `Elf64_Rela`.
 #[repr(C)]
@@ -57,7 +57,8 @@ struct Symbol {
     info: [u8; 2],
     /// Zero for an import.
     section: u16,
-    value_and_size: [u64; 2],
+    value: usize,
+    size: u64,
 }
 
 // The tags of the dynamic section.
@@ -70,6 +71,7 @@ const RELATIVE_COUNT: usize = 0x6fff_fff9;
 #[expect(improper_ctypes, reason = "the loader only hands `scan` back")]
 unsafe extern "C" {
     fn dl_iterate_phdr(visit: extern "C" fn(&Loaded, usize, &mut Scan) -> c_int, scan: &mut Scan);
+    fn dladdr1(at: usize, info: *mut DlInfo, symbol: *mut *mut Symbol, what: c_int) -> c_int;
 }
 
 struct Object {
@@ -108,12 +110,16 @@ pub fn guard_new_libraries() {
         let file = path.rsplit('/').next().unwrap_or_default();
         // No lock of ours is held across `Library::loaded`, which takes the loader's.
         let is_done = lock(&DONE).contains(&object.base);
-        if is_done || !path.contains('/') || Library::loaded(&object.name).is_none() {
+        let is_new = !is_done && path.contains('/');
+        let Some(library) = is_new.then(|| Library::loaded(&object.name)).flatten() else {
             continue;
-        }
+        };
         lock(&DONE).push(object.base);
         if file.starts_with("libtorch_") {
             lock(&TORCH).extend(object.spans(LOAD));
+        }
+        if file.starts_with("libnvrtc.") {
+            nvrtc::FUNCTIONS.iter().for_each(|name| _ = object.redirect_export(&library, name));
         }
         if !NVIDIAS.iter().any(|prefix| file.starts_with(prefix)) {
             // SAFETY: `Library::loaded` waited until it was relocated, and keeps it loaded.
@@ -127,12 +133,28 @@ pub fn is_in_torch(address: usize) -> bool {
 }
 
 impl Object {
+    fn span(&self, segment: &Segment) -> Range<usize> {
+        let start = self.base + segment.address;
+        start..start + segment.size
+    }
+
     fn spans(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         let segments = self.segments.iter().filter(move |segment| segment.kind == kind);
-        segments.map(|segment| {
-            let start = self.base + segment.address;
-            start..start + segment.size
-        })
+        segments.map(|segment| self.span(segment))
+    }
+
+    /// Makes a look-up in this very library, which preloading does not affect, find our function.
+    fn redirect_export(&self, library: &Library, name: &CStr) -> Option<()> {
+        const SYMBOL_ENTRY: c_int = 1;
+        let ours = unanswered::answer_to(name.to_str().ok()?)?;
+        let (mut info, mut symbol) = (MaybeUninit::uninit(), std::ptr::null_mut());
+        // SAFETY: `dladdr1` points `symbol` at the entry in this object's table. Ours has the same
+        // signature, and the loader adds the base to whatever the entry holds.
+        unsafe {
+            dladdr1(library.function(name)?, info.as_mut_ptr(), &mut symbol, SYMBOL_ENTRY);
+            self.write(&raw const symbol.as_ref()?.value as usize, ours.wrapping_sub(self.base));
+        }
+        Some(())
     }
 
     /// # Safety
@@ -173,13 +195,17 @@ impl Object {
     }
 
     /// # Safety
-    /// `slot` is where this object keeps the address of an imported function.
+    /// `slot` is where this object keeps the address of a function.
     unsafe fn write(&self, slot: usize, function: usize) {
+        const EXECUTE: c_int = 4;
         let page = c::getpagesize() as usize;
-        let is_sealed = self.spans(READ_ONLY_AFTER_LOADING).any(|span| span.contains(&slot));
-        // SAFETY: see above. The page holds only data, so it can be left writable.
+        let mut loaded = self.segments.iter().filter(|segment| segment.kind == LOAD);
+        let is_code =
+            loaded.any(|segment| segment.flags & 1 == 1 && self.span(segment).contains(&slot));
+        let access = c::READ_WRITE | if is_code { EXECUTE } else { 0 };
+        // SAFETY: see above. The page loses no right that it had.
         unsafe {
-            if !is_sealed || c::mprotect(slot / page * page, page, c::READ_WRITE) == 0 {
+            if c::mprotect(slot / page * page, page, access) == 0 {
                 (slot as *mut usize).write_unaligned(function);
             }
         }

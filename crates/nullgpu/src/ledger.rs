@@ -80,6 +80,7 @@ pub enum Library {
     Blas,
     Dnn,
     Fft,
+    Solver,
 }
 
 struct Context {

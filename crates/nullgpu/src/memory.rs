@@ -189,6 +189,11 @@ nothing_to_do! {
     cuMemMap cuMemUnmap cuMemSetAccess
 }
 
+cannot_answer! {
+    cuMemExportToShareableHandle cuMemImportFromShareableHandle
+    cuMulticastAddDevice cuMulticastBindMem cuMulticastCreate
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAddressReserve(pointer: Out<usize>, length: usize) -> Status {
     let start = Device::current().and_then(|device| make_range(length, Kind::Reserved(device)));

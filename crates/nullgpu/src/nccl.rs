@@ -1,5 +1,6 @@
 //! NCCL. It moves nothing: the agent passes the small values that are known between ranks.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::sync::Mutex;
@@ -98,14 +99,27 @@ extern "C" fn ncclCommRegister(_: usize, _: usize, _: usize, registration: Out<u
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclRedOpCreatePreMulSum(operation: Out<i32>) -> Status {
-    const SUM: i32 = 0;
-    operation.set(SUM)
+    const FIRST_CUSTOM: i32 = 5;
+    operation.set(FIRST_CUSTOM)
 }
+
+thread_local! {
+    /// The `ncclRedOp_t` that this thread last asked for. Older torch does not show it to Python.
+    pub static LAST_REDUCTION: Cell<i32> = const { Cell::new(-1) };
+}
+
+fn reduce(_from: usize, _to: usize, _count: usize, _data_type: i32, operation: i32) -> Status {
+    LAST_REDUCTION.set(operation);
+    OK
+}
+
+known_as!(reduce(from: usize, to: usize, count: usize, data_type: i32, operation: i32):
+    ncclAllReduce ncclReduce ncclReduceScatter
+    ncclAllReduceConfig ncclReduceConfig ncclReduceScatterConfig);
 
 nothing_to_do! {
     ncclCommAbort ncclCommDestroy ncclCommFinalize ncclCommDeregister ncclRedOpDestroy
     ncclGroupStart ncclGroupEnd ncclSend ncclRecv ncclBcast
-    ncclAllGather ncclAllReduce ncclAlltoAll ncclBroadcast ncclGather ncclReduce ncclReduceScatter
-    ncclScatter ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig
-    ncclGatherConfig ncclReduceConfig ncclReduceScatterConfig
+    ncclAllGather ncclAlltoAll ncclBroadcast ncclGather ncclScatter
+    ncclAllGatherConfig ncclAlltoAllConfig ncclBroadcastConfig ncclGatherConfig
 }

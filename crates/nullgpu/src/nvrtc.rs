@@ -1,11 +1,26 @@
 //! NVRTC. Kernels never run, so nothing is compiled.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use crate::c::{Out, Status};
 
 /// What every program compiles to.
 pub const IMAGE: &[u8] = b"nullgpu\0";
+
+/// Torch looks these up in NVIDIA's library itself, so they are replaced there.
+pub const FUNCTIONS: [&CStr; 11] = [
+    c"nvrtcCreateProgram",
+    c"nvrtcAddNameExpression",
+    c"nvrtcCompileProgram",
+    c"nvrtcDestroyProgram",
+    c"nvrtcGetPTXSize",
+    c"nvrtcGetCUBINSize",
+    c"nvrtcGetProgramLogSize",
+    c"nvrtcGetPTX",
+    c"nvrtcGetCUBIN",
+    c"nvrtcGetProgramLog",
+    c"nvrtcGetLoweredName",
+];
 
 gives_a_handle! { nvrtcCreateProgram }
 nothing_to_do! { nvrtcAddNameExpression nvrtcCompileProgram nvrtcDestroyProgram }

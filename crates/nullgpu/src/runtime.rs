@@ -1,24 +1,25 @@
-//! The CUDA runtime: devices, errors, streams, events and kernel launches.
+//! The CUDA runtime: devices, errors, streams and events.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::c::{self, OK, Out, Status, lock};
-use crate::card::{self, CARD, CURRENT, Device};
-use crate::{agent, imports};
+use crate::c::{OK, Out, Status, lock};
+use crate::card::{self, CURRENT, Device};
+use crate::imports;
 
 // The driver uses the same numbers.
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
+const INVALID_CONFIGURATION: Status = 9;
+const INVALID_FUNCTION: Status = 98;
 pub const NO_DEVICE: Status = 100;
 pub const INVALID_DEVICE: Status = 101;
 
 thread_local! {
     static LAST_ERROR: Cell<Status> = const { Cell::new(OK) };
-    /// What `<<<...>>>` hands to a kernel's stub.
-    static LAUNCHES: RefCell<Vec<(Dim3, Dim3, usize, usize)>> = const { RefCell::new(Vec::new()) };
 }
 
 pub fn failed(status: Status) -> Status {
@@ -43,6 +44,30 @@ extern "C" fn cudaGetLastError() -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cudaPeekAtLastError() -> Status {
     LAST_ERROR.get()
+}
+
+/// Its name and its words.
+pub fn describe(status: Status) -> (&'static CStr, &'static CStr) {
+    match status {
+        OK => (c"cudaSuccess", c"no error"),
+        INVALID_VALUE => (c"cudaErrorInvalidValue", c"invalid argument"),
+        OUT_OF_MEMORY => (c"cudaErrorMemoryAllocation", c"out of memory"),
+        NO_DEVICE => (c"cudaErrorNoDevice", c"no CUDA-capable device is detected"),
+        INVALID_DEVICE => (c"cudaErrorInvalidDevice", c"invalid device ordinal"),
+        INVALID_CONFIGURATION => (c"cudaErrorInvalidConfiguration", c"invalid configuration"),
+        INVALID_FUNCTION => (c"cudaErrorInvalidDeviceFunction", c"invalid device function"),
+        _ => (c"cudaErrorNotSupported", c"the null GPU cannot answer this call"),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaGetErrorName(status: Status) -> *const c_char {
+    describe(status).0.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaGetErrorString(status: Status) -> *const c_char {
+    describe(status).1.as_ptr()
 }
 
 fn driver_version(version: Out<i32>) -> Status {
@@ -162,98 +187,3 @@ fn elapsed(milliseconds: Out<f32>, start: usize, end: usize) -> Status {
 known_as!(record(event: usize): cudaEventRecord cudaEventRecordWithFlags);
 known_as!(elapsed(milliseconds: Out<f32>, start: usize, end: usize):
     cudaEventElapsedTime cudaEventElapsedTime_v2);
-
-// Kernels. nvcc writes the calls that begin with underscores.
-
-#[unsafe(no_mangle)]
-extern "C" fn __cudaRegisterFatBinary() -> usize {
-    imports::guard_new_libraries();
-    c::new_handle()
-}
-
-nothing_to_do! {
-    __cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterFunction __cudaRegisterVar
-    __cudaInitModule cudaFuncSetAttribute cudaFuncSetCacheConfig cudaKernelSetAttributeForDevice
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Dim3([u32; 3]);
-
-#[unsafe(no_mangle)]
-extern "C" fn __cudaPushCallConfiguration(
-    grid: Dim3,
-    block: Dim3,
-    shared: usize,
-    stream: usize,
-) -> Status {
-    LAUNCHES.with_borrow_mut(|launches| launches.push((grid, block, shared, stream)));
-    OK
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn __cudaPopCallConfiguration(
-    grid: Out<Dim3>,
-    block: Out<Dim3>,
-    shared: Out<usize>,
-    stream: Out<usize>,
-) -> Status {
-    let launch = LAUNCHES.with_borrow_mut(Vec::pop).unwrap_or_default();
-    grid.set(launch.0);
-    block.set(launch.1);
-    shared.set(launch.2);
-    stream.set(launch.3)
-}
-
-fn get_kernel(kernel: Out<usize>, function: usize) -> Status {
-    kernel.set(function)
-}
-
-fn launch(function: usize) -> Status {
-    agent::kernel_ran(function);
-    OK
-}
-
-fn launch_configured(_configuration: usize, function: usize) -> Status {
-    launch(function)
-}
-
-known_as!(get_kernel(kernel: Out<usize>, function: usize): __cudaGetKernel cudaGetKernel);
-known_as!(launch(function: usize):
-    cudaLaunchKernel cudaLaunchKernel_ptsz __cudaLaunchKernel __cudaLaunchKernel_ptsz
-    cudaLaunchCooperativeKernel);
-known_as!(launch_configured(configuration: usize, function: usize):
-    cudaLaunchKernelExC cudaLaunchKernelExC_ptsz);
-
-/// By its number in `CUfunction_attribute`.
-pub fn kernel_attribute(number: i32) -> i32 {
-    match number {
-        0 => 1024,                             // threads in a block
-        4 => 32,                               // registers
-        5 | 6 => CARD.major * 10 + CARD.minor, // the architecture that it was built for
-        8 => 48 << 10,                         // dynamic shared memory
-        _ => 0,
-    }
-}
-
-/// The start of `cudaFuncAttributes`.
-#[repr(C)]
-struct KernelAttributes {
-    static_sizes: [usize; 3],
-    figures: [i32; 7],
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaFuncGetAttributes(out: Out<KernelAttributes>) -> Status {
-    let figures = [0, 4, 5, 6, 7, 8, 9].map(kernel_attribute);
-    out.set(KernelAttributes { static_sizes: [0; 3], figures })
-}
-
-fn occupancy(blocks: Out<i32>, _kernel: usize, threads: i32) -> Status {
-    blocks.set((1024 / threads.max(1)).clamp(1, 16))
-}
-
-known_as!(occupancy(blocks: Out<i32>, kernel: usize, threads: i32):
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor
-    cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
-    cuOccupancyMaxActiveBlocksPerMultiprocessor);

@@ -62,11 +62,12 @@ extern "C" fn cuGetExportTable() -> Status {
     let owners: Vec<_> = c::callers().into_iter().filter_map(c::owner_of).collect();
     let mut outside = owners.iter().skip_while(|(file, _)| *file == owners[0].0).peekable();
     let file = outside.peek().map(|(file, _)| file.clone()).unwrap_or_default();
-    // The profiler's library only finds that there is nothing to profile.
-    if file.starts_with("libcupti") {
+    // The profiler and the compiler go on without.
+    if file.starts_with("libcupti") || file.starts_with("libnvrtc") {
         return 801;
     }
     match outside.filter(|(_, function)| refusal(function).is_some()).last() {
+        Some((_, function)) if !needs_a_gpu(function) => 801,
         Some((_, function)) => fail(function),
         None => fail(&format!("the copy of the CUDA runtime that is linked into {file}")),
     };

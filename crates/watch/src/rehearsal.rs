@@ -112,6 +112,10 @@ impl Stage {
         command.env("TRITON_LIBCUDA_PATH", &libraries).env("OOMLESS_NULLGPU", &libraries);
         // It names this machine's cards.
         command.env_remove("CUDA_VISIBLE_DEVICES").envs(SETTINGS);
+        if env::var_os("PYTHONWARNINGS").is_none() {
+            // A script that is stopped in mid-step has not released its semaphores.
+            command.env("PYTHONWARNINGS", "ignore:resource_tracker");
+        }
         if !self.plan.openings.network {
             command.envs(OFFLINE.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         }

@@ -4,9 +4,25 @@ use anstyle::{AnsiColor, Style};
 use oomless_diagnose::record::Allocation;
 use oomless_diagnose::{Bytes, DeviceNeed, Fit, Report};
 
-use super::{BOLD, DEATH, Page, listed, place, shortened};
+use super::{BOLD, DEATH, Page, WIDTH, listed, place, shortened};
 
 const FITS: Style = AnsiColor::Green.on_default().bold();
+const COMMON: [&str; 14] = [
+    "RTX 4060",
+    "RTX 3060",
+    "T4",
+    "RTX 4080",
+    "RTX 3090",
+    "RTX 5090",
+    "V100",
+    "A100",
+    "L40S",
+    "H100",
+    "RTX PRO 6000",
+    "H200",
+    "B200",
+    "B300",
+];
 // The JSON has the rest of each.
 const MOST_LINES: usize = 5;
 const MOST_CARDS: usize = 5;
@@ -118,14 +134,21 @@ fn allocation(line: &Allocation) -> String {
         "update" => "optimizer",
         other => other,
     };
-    let at = line.location.as_ref().map_or("the backward pass".into(), place);
+    let at = line.location.as_ref().map_or("the backward pass".into(), |at| place(at, WIDTH - 36));
     format!("{:>9}  {:11}  {at}", line.bytes.to_string(), super::inert(kind))
 }
 
-/// One card of each size as sold, the smallest first.
+/// One well-known card of each size as sold, the smallest first.
 fn cards(fit: &Fit) -> String {
-    let mut cards = fit.cards_that_would_do.clone();
-    cards.dedup_by_key(|label| label.rsplit(' ').next().map(String::from));
+    let size = |label: &String| label.rsplit(' ').next().map(String::from);
+    let is_common =
+        |label: &&String| label.rsplit_once(' ').is_some_and(|(model, _)| COMMON.contains(&model));
+    let all = &fit.cards_that_would_do;
+    let mut cards: Vec<_> = all.iter().filter(is_common).cloned().collect();
+    if cards.is_empty() {
+        cards.clone_from(all);
+    }
+    cards.dedup_by_key(|label| size(label));
     match cards.len() {
         0 => "no card that oomless knows, without changes".into(),
         ..=MOST_CARDS => listed(&cards),

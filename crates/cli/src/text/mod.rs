@@ -51,20 +51,30 @@ fn render_the_end(page: &mut Page, report: &Report) {
     }
 }
 
-/// Text with its paths made relative to this folder.
-fn shortened(text: &str) -> String {
-    let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
-    match here {
-        Some(here) => text.replace(&format!(" {}/", here.display()), " "),
-        None => text.into(),
-    }
+/// A path from this folder, or from the start of its package.
+fn short(path: &str) -> &str {
+    let here = std::env::current_dir().unwrap_or_default();
+    let path = path.rsplit_once("-packages/").map_or(path, |(_, in_package)| in_package);
+    Path::new(path).strip_prefix(here).ok().and_then(Path::to_str).unwrap_or(path)
 }
 
-fn place(Location { file, line, code }: &Location) -> String {
-    let here = std::env::current_dir().unwrap_or_default();
-    let file = Path::new(file).strip_prefix(here).unwrap_or(Path::new(file)).to_string_lossy();
-    let code = code.as_ref().map_or(String::new(), |code| format!("   {}", inert(code)));
-    format!("{PLACE}{}:{line}{PLACE:#}{code}", inert(&file))
+fn shortened(text: &str) -> String {
+    let words = text.split(' ').map(|word| if word.starts_with('/') { short(word) } else { word });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+/// The line's code is cut so that the whole fits in `room` columns.
+fn place(Location { file, line, code }: &Location, room: usize) -> String {
+    let at = format!("{}:{line}", inert(short(file)));
+    let room = room.saturating_sub(at.chars().count() + 3);
+    let code = match code.as_deref().map(inert) {
+        Some(code) if code.chars().count() <= room => format!("   {code}"),
+        Some(code) if room > 12 => {
+            format!("   {}...", code.chars().take(room - 3).collect::<String>())
+        }
+        _ => String::new(),
+    };
+    format!("{PLACE}{at}{PLACE:#}{code}")
 }
 
 fn nothing_found(report: &Report) -> String {
@@ -102,7 +112,12 @@ impl Page {
         let options = textwrap::Options::new(width)
             .break_words(false)
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        textwrap::wrap(&inert(text), options).into_iter().map(String::from).collect()
+        // No line ends between a size and its unit. `inert` has left no control character.
+        let units = ["KiB", "MiB", "GiB", "TiB"].iter();
+        let text = units.fold(inert(text), |text, unit| {
+            text.replace(&format!(" {unit}"), &format!("\0{unit}"))
+        });
+        textwrap::wrap(&text, options).into_iter().map(|line| line.replace('\0', " ")).collect()
     }
 
     /// `text` must already be inert.
@@ -131,7 +146,7 @@ impl Page {
     fn evidence(&mut self, finding: &Finding) {
         finding.evidence.iter().for_each(|sentence| self.paragraph(sentence));
         if let Some(location) = &finding.location {
-            self.line(format_args!("    {}", place(location)));
+            self.line(format_args!("    {}", place(location, usize::MAX)));
         }
     }
 

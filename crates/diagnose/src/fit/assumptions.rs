@@ -57,7 +57,7 @@ pub(super) fn all(
     );
     note(
         measured.devices().any(|device| device.estimated),
-        "The workspaces of cuDNN and cuFFT are estimates.",
+        "The workspaces of cuDNN, cuFFT and cuSOLVER are estimates.",
     );
     note(
         measured.any(|report| report.undrawn_weights),

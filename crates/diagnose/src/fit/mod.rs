@@ -10,7 +10,7 @@ pub use need::{Allowance, DeviceNeed, Overheads, Split};
 pub use remedies::Remedy;
 
 use crate::record::{DeviceUse, GuessKind, Process, Record, Rehearsal, Rehearsed};
-use crate::{Bytes, Card, Cause, GpuPeaks, Report, explain_run};
+use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Report, explain_run};
 
 /// Memory that rises by this much at every step is a leak, and not a list of losses.
 const LEAST_LEAK: Bytes = Bytes::mib(1);
@@ -125,11 +125,10 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         _ => Vec::new(),
     };
     let mut findings = report.findings;
-    if let Some(finding) = findings.first_mut().filter(|_| !remedies.is_empty()) {
-        // A log's fixes are guesses from one message. These are from the whole peak.
-        if matches!(finding.cause, Cause::GpuCapacity | Cause::GpuLibraryAlloc) {
-            finding.fixes = remedies.iter().map(Remedy::to_string).collect();
-        }
+    if let Some((finding, device)) =
+        findings.first_mut().zip(fullest).filter(|_| !remedies.is_empty())
+    {
+        revise(finding, device.needs_at_least_bytes > usable, &remedies);
     }
     let fit = Fit {
         card: rehearsal.card.clone(),
@@ -159,6 +158,23 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         fit: Some(fit),
         ..report
     }
+}
+
+/// The rules saw one failed request. A rehearsal has seen the whole peak.
+fn revise(finding: &mut Finding, is_too_big: bool, remedies: &[Remedy]) {
+    if finding.cause == Cause::GpuFragmentation && is_too_big {
+        let (wrong, right) = (finding.cause.headline(), Cause::GpuCapacity.headline());
+        finding.summary = finding.summary.replace(wrong, right);
+        finding.cause = Cause::GpuCapacity;
+    }
+    match finding.cause {
+        Cause::GpuCapacity | Cause::GpuFragmentation | Cause::GpuLibraryAlloc => {
+            finding.fixes.clear()
+        }
+        Cause::GpuHugeRequest => {}
+        _ => return,
+    }
+    finding.fixes.extend(remedies.iter().map(Remedy::to_string));
 }
 
 /// Why even running out of memory would prove nothing.

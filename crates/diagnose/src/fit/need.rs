@@ -18,7 +18,7 @@ const AMPERE: u32 = 8;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Overheads {
     pub context: Bytes,
-    /// For each of cuBLAS, cuDNN and cuFFT that is used.
+    /// For each of cuBLAS, cuDNN, cuFFT and cuSOLVER that is used.
     pub library: Bytes,
     /// For each NCCL communicator.
     pub communicator: Bytes,

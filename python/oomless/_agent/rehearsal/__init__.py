@@ -19,6 +19,7 @@ from torch.nn.modules.module import (
 )
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import source
 from ..channel import Channel
 from ..torch_hooks import Hooks, after
 from . import private
@@ -67,19 +68,23 @@ class Rehearsal:
         after(torch.autograd, "backward", self._backward_ran)
         after(torch.autocast, "__enter__", self._autocast_entered)
         after(*private.RECOMPUTATION, lambda *_: self._facts.update(recomputes=True))
-        after(torch, "compile", lambda *_: self._facts.update(compiled=True))
+        self._compile_nothing()
         after(*private.RECORD_HISTORY, peaks.history_set)
         self._keep_peaks_across_resets()
         self._undrawn.install()
+        private.overlook_the_card_in_cudnn()
         private.when_cuda_starts(self._cuda_started)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A fault of ours ends the verdict, and must not pass for the script's."""
         try:
             yield
         except Exception as error:
-            self._facts.setdefault("broken", "".join(traceback.format_exception(error))[-1500:])
+            self._broke(error)
+
+    def _broke(self, error: Exception) -> None:
+        """A fault of ours ends the verdict, and must not pass for the script's."""
+        self._facts.setdefault("broken", "".join(traceback.format_exception(error))[-1500:])
 
     def _cuda_started(self) -> None:
         self._owner = os.getpid()
@@ -87,7 +92,7 @@ class Rehearsal:
         # A forked child of multiprocessing ends without running `atexit`.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
         with self._guarded():
-            Follower(self._mirrors, self._guesses).install()
+            Follower(self._mirrors, self._guesses, self._broke).install()
             if torch.distributed.is_available():
                 Collectives(self._messages, self._mirrors, self._stop_with_the_others).install()
             self._peaks.restart_history()
@@ -110,6 +115,20 @@ class Rehearsal:
             with private.without_overrides():
                 self._undrawn.weight_seen(weight)
                 self._mirrors.forget(weight)
+
+    def _compile_nothing(self) -> None:
+        """The supervisor has turned compiling off, which `fullgraph` would take for an error."""
+        compile_ = torch.compile
+
+        @functools.wraps(compile_)
+        def eagerly(model: Any = None, *_: object, **__: object) -> Any:
+            # Libraries wrap functions as they are imported, and may never call them.
+            is_users = source.is_users(sys._getframe(1).f_code.co_filename)
+            if is_users or self._owner or isinstance(model, torch.nn.Module):
+                self._facts["compiled"] = True
+            return eagerly if model is None else compile_(model, backend="eager")
+
+        torch.compile = eagerly
 
     def _autocast_entered(self, *_: object) -> None:
         if torch.is_autocast_enabled():

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
+from . import nullgpu, private
 from .mirrors import Mirrors, Trust, Value, is_small
 from .operations import tensors_in
 from .private import BACKEND_SELECT, CUDA, without_overrides
@@ -25,13 +25,13 @@ MOST_FLOATS = 64 << 10
 PATIENCE_SECONDS = 600
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.0002, 0.02
 
-# By the number of a `ReduceOp`. Each reduces the first dimension.
+# By `ncclRedOp_t`. Each reduces the first dimension.
 REDUCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
-    0: lambda all_: all_.sum(0),
-    1: lambda all_: all_.sum(0) / len(all_),
-    2: lambda all_: all_.prod(0),
-    3: lambda all_: all_.amin(0),
-    4: lambda all_: all_.amax(0),
+    0: lambda parts: parts.sum(0),
+    1: lambda parts: parts.prod(0),
+    2: lambda parts: parts.amax(0),
+    3: lambda parts: parts.amin(0),
+    4: lambda parts: parts.sum(0) / len(parts),
 }
 
 
@@ -42,24 +42,24 @@ class Group:
         self.rank, self.size = group.rank(), group.size()
         self._prefix = os.path.join(folder, str(group.group_name).encode().hex())
         self._while_waiting = while_waiting
-        self._counts: Counter[tuple[int, int]] = Counter()
-
-    def _next_path(self, sender: int, receiver: int) -> str:
-        self._counts[sender, receiver] += 1
-        return f"{self._prefix}-{sender}-{receiver}-{self._counts[sender, receiver]}"
+        self._sent: Counter[int] = Counter()
+        self._expected: Counter[int] = Counter()
 
     def send(self, receiver: int, value: Value | None) -> None:
         message = b""
         if value is not None:
             data = value.data.contiguous()
             message = bytes([value.trust]) + ctypes.string_at(data.data_ptr(), data.nbytes)
-        path = self._next_path(self.rank, receiver)
+        self._sent[receiver] += 1
+        path = f"{self._prefix}-{self.rank}-{receiver}-{self._sent[receiver]}"
         with open(f"{path}.part", "wb") as file:
             file.write(message)
         os.rename(f"{path}.part", path)
 
     def expect(self, sender: int, dtype: torch.dtype) -> Callable[[], Value | None]:
-        return partial(self._receive, self._next_path(sender, self.rank), dtype)
+        self._expected[sender] += 1
+        path = f"{self._prefix}-{sender}-{self.rank}-{self._expected[sender]}"
+        return partial(self._receive, path, dtype)
 
     def _receive(self, path: str, dtype: torch.dtype) -> Value | None:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, SHORTEST_PAUSE
@@ -105,6 +105,10 @@ class Collectives:
         if keys.highestPriorityTypeId() != CUDA:
             return run()
         named = dict(zip(names, args, strict=False), **kwargs)
+        group = private.unboxed_group(named["process_group"])
+        # Gloo copies to the host by itself.
+        if not private.uses_nccl(group):
+            return run()
         with without_overrides():
             # The first argument is what it writes. The second, if it has tensors, is what it reads.
             outputs = list(tensors_in(args[:1]))
@@ -115,16 +119,17 @@ class Collectives:
             if kind not in ("send", "barrier"):
                 for tensor in outputs:
                     self._mirrors.write(tensor, None)
-            if group := self._group(private.unboxed_group(named["process_group"])):
-                self._pass(kind, group, named, outputs, inputs, values)
+            self._pass(kind, self._group(group, kind), named, outputs, inputs, values)
         return result
 
-    def _group(self, group: Any) -> Group | None:
+    def _group(self, group: Any, kind: str) -> Group:
         key = group.group_name, group.rank(), group.size()
-        if key not in self._groups and private.uses_nccl(group):
-            made = self._groups[key] = Group(self._folder, group, self._while_waiting)
-            return made
-        return self._groups.get(key)
+        if key not in self._groups:
+            self._groups[key] = Group(self._folder, group, self._while_waiting)
+            # Making a real communicator waits too, so no rank ends while another needs its store.
+            if kind not in ("send", "recv"):
+                self._groups[key].swap([None] * group.size(), torch.uint8)
+        return self._groups[key]
 
     def _value(self, tensor: Tensor) -> Value | None:
         value = self._mirrors.read(tensor) if _travels(tensor) else None
@@ -149,7 +154,7 @@ class Collectives:
     ) -> None:
         size, root = group.size, named.get("root_rank", 0)
         nothing: list[Value | None] = [None] * size
-        reduction = REDUCTIONS.get(named["reduce_op"].op()) if "reduce_op" in named else None
+        reduction = REDUCTIONS.get(nullgpu.take_reduction())
         reduce = reduction and (lambda parts: reduction(torch.stack(parts)))
         pairs = [pair for pair in zip(outputs, inputs, values, strict=False) if _travels(pair[1])]
         match kind:

@@ -31,10 +31,8 @@ class Guesses:
 
     def note(self, kind: str, taken_as: object = "") -> None:
         # Autograd's threads have no frames of the script's.
-        place = source.innermost_line_outside_torch(sys._getframe())
-        if place is None:
-            main = sys._current_frames().get(threading.main_thread().ident or 0)
-            place = source.innermost_line_outside_torch(main)
+        find, main = source.innermost_line_outside_torch, threading.main_thread().ident or 0
+        place = find(sys._getframe()) or find(sys._current_frames().get(main))
         # One that has no worst case ends the verdict, so it must not be crowded out.
         if len(self._made) < MOST_LISTED or kind == "unbounded":
             self._made.setdefault((kind, place), str(taken_as))

@@ -29,6 +29,8 @@ class Value(NamedTuple):
     # With no dimensions, it stands for every element.
     data: Tensor
     trust: Trust
+    # Which elements are unknown after all. Only what is written, or read in part, has any.
+    holes: Tensor | None = None
 
 
 def is_small(tensor: Tensor, count: int | None = None) -> bool:
@@ -63,9 +65,15 @@ class Mirrors:
         self._bytes = 0
 
     def read(self, tensor: Tensor) -> Value | None:
+        value = self.read_in_part(tensor)
+        return value if value is None or value.holes is None else None
+
+    def read_in_part(self, tensor: Tensor) -> Value | None:
         key = storage_id(tensor)
         mirror = self.by_storage.get(key)
-        if mirror is None:
+        if not tensor.numel():
+            return Value(torch.empty(tensor.shape, dtype=tensor.dtype), Trust.KNOWN)
+        if mirror is None or _is_turned(tensor):
             return None
         self._blank.discard(key)
         if mirror.arriving is not None:
@@ -82,9 +90,9 @@ class Mirrors:
             count = mirror.size // data.itemsize
             if holes is not None or not is_small(data, count) or mirror.size % tensor.itemsize:
                 return None
-            data = data.expand(count).contiguous().view(tensor.dtype)
-        if holes is not None and _view(holes, tensor).any():
-            return None
+            data = (data if data.dim() else data.repeat(count)).view(tensor.dtype)
+        if holes is not None and (holes := _view(holes, tensor)).any():
+            return Value(_view(data, tensor), mirror.trust, holes)
         return Value(_view(data, tensor) if data.dim() else data, mirror.trust)
 
     def write(self, tensor: Tensor, value: Value | None, *, blank: bool = False) -> None:
@@ -93,6 +101,7 @@ class Mirrors:
         mirror = self.by_storage.get(key)
         if (value is None and mirror is None) or not tensor.numel():
             return
+        value = None if _is_turned(tensor) else value
         size = tensor.untyped_storage().nbytes()
         count = size // tensor.itemsize
         is_whole = tensor.numel() >= count and 0 not in tensor.stride()
@@ -102,7 +111,7 @@ class Mirrors:
             mirror = None
         if _is_weight(tensor) or (value is None and mirror is None):
             return self._drop(key)
-        if value is not None and is_whole and not value.data.dim():
+        if value is not None and value.holes is None and is_whole and not value.data.dim():
             mirror = self._add(tensor)
             self._set(mirror, value.data.to(tensor.dtype, copy=True))
             mirror.trust = value.trust
@@ -118,10 +127,11 @@ class Mirrors:
         if value is not None:
             _view(flat, tensor).copy_(value.data)
             mirror.trust = min(mirror.trust, value.trust)
-        elif mirror.holes is None:
+        holes = torch.tensor(True) if value is None else value.holes
+        if mirror.holes is None and holes is not None:
             mirror.holes = torch.zeros(count, dtype=torch.bool)
         if mirror.holes is not None:
-            _view(mirror.holes, tensor).fill_(value is None)
+            _view(mirror.holes, tensor).copy_(torch.tensor(False) if holes is None else holes)
         return None
 
     def expect(self, tensor: Tensor, arriving: Callable[[], Value | None]) -> None:
@@ -157,3 +167,8 @@ class Mirrors:
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
+
+
+def _is_turned(tensor: Tensor) -> bool:
+    """Such a view's values are not those in its storage."""
+    return tensor.is_conj() or tensor.is_neg()

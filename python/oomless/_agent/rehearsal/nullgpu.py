@@ -32,3 +32,8 @@ def usage(ordinal: int) -> dict[str, int] | None:
     index = _process.nullgpu_usage(ordinal, figures)
     named = dict(zip(_USAGE, figures, strict=True))
     return None if index < 0 else named | {"index": index, "estimated": bool(named["estimated"])}
+
+
+def take_reduction() -> int:
+    """The `ncclRedOp_t` of this thread's last collective, or -1."""
+    return int(_process.nullgpu_take_reduction())

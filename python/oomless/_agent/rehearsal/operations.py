@@ -5,6 +5,7 @@ The real kernel always runs too, with the same arguments, so the allocator sees 
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -17,17 +18,48 @@ from .guesses import Guesses
 from .mirrors import Mirrors, Trust, Value, is_small
 from .private import BACKEND_SELECT, CUDA, without_overrides
 
-# These change no values, or are made of other operations that are followed.
-UNFOLLOWED = {"set_", "resize_", "record_stream", "is_set_to", "is_pinned", "equal"}
+# These change no values.
+UNFOLLOWED = {"set_", "record_stream", "is_set_to", "is_pinned"}
+# `2 ** tensor` calls this with a number wrapped on the device, which Python cannot be handed.
+UNFOLLOWED_OVERLOADS = {"aten::pow.Tensor_Tensor_out"}
 # These have no CUDA kernel of their own, but must be followed.
 ALSO_FOLLOWED = ["aten::copy_"]
 FILLS = {"fill_", "zero_"}
 OVERWRITES = FILLS | {"copy_", "random_", "uniform_", "normal_", "bernoulli_", "exponential_"}
+# These set some elements of a tensor, whose others may be unknown or were never set.
+SCATTERS = {
+    "scatter_",
+    "_index_put_impl_",
+    "index_copy_",
+    "masked_scatter_",
+    "masked_fill_",
+    "put_",
+}
+MOST_SCATTERED_FLOATS = 64 << 10
 # A guessed mask is counted as all true, whichever way it was turned.
 COUNTS = {"sum", "cumsum", "count_nonzero", "nonzero", "index", "masked_select"}
 UNIQUES = {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}
 # One value in gives one value out.
 KEEPS_ONE_VALUE = FILLS | {"copy_", "any", "all"}
+
+
+def _convolve(
+    data: Tensor, kernel: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, *_: Any
+) -> Tensor:
+    return torch.convolution(
+        data, kernel, None, stride, padding, dilation, False, [0] * len(stride), groups
+    )
+
+
+def _convolve_depthwise(data: Tensor, kernel: Tensor, _size: Any, *rest: Any) -> Tensor:
+    return torch.conv2d(data, kernel, *rest, data.shape[1])
+
+
+# The CPU has these under other names. Masks are shortened and widened with them.
+ON_HOST: dict[str, Callable[..., Tensor]] = {
+    "aten::cudnn_convolution": _convolve,
+    "aten::_conv_depthwise2d": _convolve_depthwise,
+}
 
 
 class _Thread(threading.local):
@@ -68,6 +100,7 @@ class Operation:
             if str(argument.type) == "Tensor" and not argument.kwarg_only
         ]
         self.returns = [result.name for result in schema.returns]
+        self.on_host = ON_HOST.get(name, self.call)
         self.is_random = torch.Tag.nondeterministic_seeded in self.call.tags
         is_pointwise = torch.Tag.pointwise in self.call.tags and not self.is_random
         self.keeps_one_value = is_pointwise or self.name in KEEPS_ONE_VALUE
@@ -90,7 +123,10 @@ class Operation:
 
 
 class Follower:
-    def __init__(self, mirrors: Mirrors, made: Guesses) -> None:
+    def __init__(
+        self, mirrors: Mirrors, made: Guesses, on_fault: Callable[[Exception], None]
+    ) -> None:
+        self.on_fault = on_fault
         self._mirrors = mirrors
         self._guesses = made
         self._thread = _Thread()
@@ -101,7 +137,8 @@ class Follower:
             base = name[len("aten::") :].partition(".")[0]
             returns = private.schema_of(name).returns
             is_view = any(out.alias_info and not out.alias_info.is_write for out in returns)
-            if base not in UNFOLLOWED and not is_view and not base.startswith("as_strided"):
+            is_view |= base.startswith("as_strided")
+            if not (is_view or base in UNFOLLOWED or name in UNFOLLOWED_OVERLOADS):
                 private.intercept(name, _Kernel(name, self))
 
     def _device_was_read(self) -> int | None:
@@ -116,6 +153,8 @@ class Follower:
         return {
             "_local_scalar_dense": self._item,
             "copy_": self._copy,
+            "equal": self._equal,
+            "resize_": self._resize,
             "nonzero": self._nonzero,
             "repeat_interleave": self._repeat,
             "multinomial": self._multinomial,
@@ -157,6 +196,26 @@ class Follower:
         result = self._answering([0], run)
         if target.numel():
             target.detach().copy_(self._shown(origin, value))
+        return result
+
+    def _equal(self, _op: Operation, run: Any, args: tuple[Any, ...], _kwargs: Any) -> bool:
+        # It looks at the values only if the shapes are the same.
+        if not self._answering([1], run):
+            return False
+        one, other = (self._shown(tensor, self._mirrors.read(tensor)) for tensor in args)
+        return bool((one == other).all())
+
+    def _resize(self, _op: Operation, run: Any, args: tuple[Any, ...], _kwargs: Any) -> Any:
+        """What is added is never read. Ranks pad their pickles so, and then exchange them."""
+        tensor, count = args[0], args[0].numel()
+        value = self._mirrors.read(tensor) if count and tensor.is_contiguous() else None
+        shape = tensor.shape
+        result = run()
+        if value and count < tensor.numel() and is_small(tensor):
+            padded = torch.constant_pad_nd(
+                value.data.expand(shape).flatten(), [0, tensor.numel() - count]
+            )
+            self._mirrors.write(tensor, Value(padded.view(tensor.shape), value.trust))
         return result
 
     def _nonzero(self, op: Operation, run: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -207,7 +266,8 @@ class Follower:
         values: list[Value | None] = [None] * len(outputs)
         if inputs is not None and outputs and not _is_gradient(outputs[0]):
             try:
-                values = self._on_host(op, args, kwargs, inputs, written, outputs)
+                compute = partial(self._on_host, op, args, kwargs, written=written, outputs=outputs)
+                values = _around_holes(compute, inputs)
             except (RuntimeError, IndexError, TypeError, ValueError):
                 # The CPU has no such kernel, or a guess is out of its range.
                 inputs = None
@@ -228,7 +288,11 @@ class Follower:
             if name in op.overwritten:
                 continue
             for tensor in tensors_in([argument]):
-                if tensor.is_cuda:
+                if op.name in SCATTERS and name == "self":
+                    value = self._scatter_target(tensor)
+                elif tensor.is_cuda and op.name == "copy_":
+                    value = self._mirrors.read_in_part(tensor)
+                elif tensor.is_cuda:
                     value = self._mirrors.read(tensor)
                 elif tensor.is_cpu and not isinstance(tensor, torch.nn.Parameter):
                     value = Value(tensor.detach(), Trust.KNOWN)
@@ -239,10 +303,18 @@ class Follower:
                     value = guesses.EVERYTHING
                 if value is None:
                     return None
-                inputs[id(tensor)] = (
-                    Value(value.data.clone(), value.trust) if name in op.written else value
-                )
+                if name in op.written:
+                    holes = None if value.holes is None else value.holes.clone()
+                    value = Value(value.data.clone(), value.trust, holes)
+                inputs[id(tensor)] = value
         return inputs
+
+    def _scatter_target(self, tensor: Tensor) -> Value | None:
+        value = self._mirrors.read_in_part(tensor)
+        is_large = tensor.is_floating_point() and tensor.numel() > MOST_SCATTERED_FLOATS
+        if value is not None or is_large or tensor.requires_grad:
+            return value
+        return Value(torch.zeros((), dtype=tensor.dtype), Trust.KNOWN, torch.tensor(True))
 
     def _on_host(
         self,
@@ -253,7 +325,7 @@ class Follower:
         written: list[Tensor],
         outputs: list[Tensor],
     ) -> list[Value | None]:
-        is_one_value = op.keeps_one_value and not any(data.dim() for data, _ in inputs.values())
+        is_one_value = op.keeps_one_value and not any(each.data.dim() for each in inputs.values())
         tensors = list(tensors_in([*args, *kwargs.values()]))
         if op.name in ("any", "all"):
             is_one_value &= len(args) == 1 and args[0].numel() > 0
@@ -274,7 +346,7 @@ class Follower:
             return None if is_generator else _map(lambda tensor: hosts[id(tensor)], argument)
 
         call = partial(
-            op.call,
+            op.on_host,
             *op.wrap_numbers(tuple(map(to_host, args)), for_host=True),
             **{name: to_host(argument) for name, argument in kwargs.items()},
         )
@@ -297,6 +369,25 @@ class Follower:
         if is_indices and op.name in guesses.GUESSED_OUTPUTS and _has_floats(args):
             return guesses.indices(op.name, named.get("dim") or (0 if "dim" in named else -1), out)
         return None
+
+
+def _around_holes(compute: Callable[..., list[Value | None]], inputs: dict[int, Value]) -> Any:
+    """A result is known wherever it is the same with zeros in the holes as with ones."""
+    if all(value.holes is None for value in inputs.values()):
+        return compute(inputs)
+
+    def filled(value: Value, filler: int) -> Value:
+        if value.holes is None:
+            return value
+        return Value(value.data.masked_fill(value.holes, filler), value.trust)
+
+    low, high = (
+        compute({key: filled(value, filler) for key, value in inputs.items()}) for filler in (0, 1)
+    )
+    return [
+        one and other and one._replace(holes=one.data != other.data)
+        for one, other in zip(low, high, strict=True)
+    ]
 
 
 def _has_floats(args: tuple[Any, ...]) -> bool:
@@ -342,9 +433,20 @@ class _Kernel:
     def __call__(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         op, handle = self._known
         keys = keys.remove(BACKEND_SELECT)
-        with without_overrides():
-            on_device = keys.highestPriorityTypeId() == CUDA
-            wrapped = op.wrap_numbers(args, for_host=not on_device)
-            if not on_device:
-                return op.redispatch(keys, *wrapped, **kwargs)
-            return handle(op, partial(op.redispatch, keys, *wrapped, **kwargs), args, kwargs)
+        try:
+            with without_overrides():
+                if keys.highestPriorityTypeId() != CUDA:
+                    return _real(op, keys, op.wrap_numbers(args, for_host=True), kwargs)
+                run = partial(_real, op, keys, op.wrap_numbers(args, for_host=False), kwargs)
+                return handle(op, run, args, kwargs)
+        except Exception as error:
+            frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+            if _real.__code__ not in frames:
+                self._follower.on_fault(error)
+            # Our frames would keep the operation's tensors for as long as the script keeps this.
+            error.__traceback__ = None
+            raise
+
+
+def _real(op: Operation, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op.redispatch(keys, *args, **kwargs)

@@ -69,7 +69,7 @@ class Device:
         for number in reversed(range(len(events))):
             event = events[number]
             if event["action"] == "free_requested":
-                live[event["addr"]] = Block(event["size"], *_origin(event["frames"]))
+                live[event["addr"]] = Block(event["size"], *_origin(event.get("frames", [])))
                 ends[event["addr"]] = number
                 total += event["size"]
             elif event["action"] == "alloc" and (block := live.pop(event["addr"], None)):
@@ -172,7 +172,7 @@ class Peaks:
             for segment in (each for each in snapshot["segments"] if each["device"] == ordinal):
                 for block in segment["blocks"]:
                     if block["state"] == "active_allocated":
-                        kind, place = _origin(block["frames"])
+                        kind, place = _origin(block.get("frames", []))
                         kind = kinds.get(block["address"], kind)
                         live[block["address"]] = Block(block["requested_size"], kind, place)
             device.look(live, snapshot["device_traces"][ordinal], self._gradients)

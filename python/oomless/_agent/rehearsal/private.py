@@ -35,6 +35,23 @@ def when_cuda_starts(call: Callable[[], None]) -> None:
     torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call, unused-ignore]
 
 
+def overlook_the_card_in_cudnn() -> None:
+    """Torch refuses a card that its cuDNN has dropped, but only the first time that it looks."""
+    cudnn: Any = torch.backends.cudnn
+    module = vars(getattr(cudnn, "m", cudnn))
+    look = module["_init"]
+
+    def look_again() -> object:
+        try:
+            return look()
+        except RuntimeError as error:
+            if "SM <" not in str(error):
+                raise
+            return look()
+
+    module["_init"] = look_again
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -102,7 +119,7 @@ def unboxed_group(group: Any) -> Any:
 
 
 def uses_nccl(group: Any) -> bool:
-    return bool(group._get_backend(torch.device("cuda")).name() == "nccl")
+    return "nccl" in group._get_backend(torch.device("cuda")).name()
 
 
 def own_tensors(module: Any) -> Iterator[torch.Tensor]:
