@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from helpers import JOBS, blamed_line, call, fit, script
@@ -76,9 +78,9 @@ def test_a_size_with_no_worst_case_gives_no_verdict():
 
 @pytest.fixture
 def extension():
-    """Linked as nvcc would, against the CUDA runtime that torch brings, with every call bound early."""
-    find = "import nvidia, pathlib; print(next(pathlib.Path(nvidia.__path__[0]).rglob('libcudart.so.*')))"
-    runtime = call(sys.executable, "-c", find).stdout.strip()
+    """Linked against the CUDA runtime that torch brings, with every call bound as it loads."""
+    libraries = Path(find_spec("nvidia").submodule_search_locations[0])
+    runtime = next(libraries.rglob("libcudart.so.*"))
     source = JOBS.parent / "extension.c"
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-Wl,-z,now", source, runtime, "-o", "ext.so"], check=True
@@ -89,11 +91,10 @@ def extension():
 
 
 def test_an_extension_runs_and_what_it_writes_is_not_taken_for_zero(extension):
-    use = "(keep := torch.zeros(50).cuda()) is None, ext.select_rows(), len(keep.nonzero())"
-    use = use.replace("torch.zeros(50).cuda()", "torch.zeros(50, device='cuda')")
+    use = "len(keep := torch.zeros(50, device='cuda')), ext.select_rows(), len(keep.nonzero())"
     result = fit("python", script(extension.format(use)))
     assert result.verdict == FITS
-    assert result.process.stdout.split() == ["False", "0", "50"]
+    assert result.process.stdout.split() == ["50", "0", "50"]
     assert result.assumed(f"job.py:{blamed_line('job.py')}", "native code read")
     assert result.report["fit"]["devices"][0]["allowance"]["others_bytes"] > 200 << 20
 

@@ -1,6 +1,7 @@
 """Prints every allocation and release of a few models, with or without the agent's kernels."""
 
 import gc
+import itertools
 import sys
 
 import torch
@@ -39,5 +40,7 @@ for step in range(3):
     nn.utils.clip_grad_norm_(models.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-for event in torch.cuda.memory._snapshot()["device_traces"][0]:
-    print(f"{event['action']}:{event['size']}")
+# Autocast empties its cache in the order of addresses on the host, which differs from run to run.
+events = torch.cuda.memory._snapshot()["device_traces"][0]
+for _, run in itertools.groupby(events, lambda event: event["action"].startswith("free")):
+    print(*sorted(f"{event['action']}:{event['size']}" for event in run))

@@ -40,6 +40,7 @@ show(functional.conv1d(mask[:, None].float(), torch.ones(1, 1, 3, device=device)
 show(functional.interpolate(mask[:, None].float(), size=3).bool())
 show(seconds[:, None] @ seconds[None] > 0.3, torch.cdist(seconds[:, None], seconds[:, None]) < 0.5)
 show(torch.bucketize(seconds, torch.tensor([0.4, 1.0], device=device)))
+show(torch.linalg.inv(torch.diag(seconds)).round())
 
 offsets = torch.empty(5, dtype=torch.int32, device=device)
 offsets[0] = 0

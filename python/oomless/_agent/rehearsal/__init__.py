@@ -24,9 +24,9 @@ from ..channel import Channel
 from ..torch_hooks import Hooks, after
 from . import private
 from .collectives import Collectives
+from .follower import Follower
 from .guesses import Guesses
 from .mirrors import Mirrors
-from .operations import Follower
 from .peaks import Peaks
 from .progress import Progress
 from .weights import Undrawn

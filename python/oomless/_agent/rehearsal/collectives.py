@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import nullgpu, private
 from .mirrors import Mirrors, Trust, Value, is_small
-from .operations import tensors_in
+from .operation import tensors_in
 from .private import BACKEND_SELECT, CUDA, without_overrides
 
 # Gradients and weights are larger than this, and are never known.
@@ -155,7 +155,7 @@ class Collectives:
         size, root = group.size, named.get("root_rank", 0)
         nothing: list[Value | None] = [None] * size
         reduction = REDUCTIONS.get(nullgpu.take_reduction())
-        reduce = reduction and (lambda parts: reduction(torch.stack(parts)))
+        reduce: Any = reduction and (lambda parts: reduction(torch.stack(list(parts))))
         pairs = [pair for pair in zip(outputs, inputs, values, strict=False) if _travels(pair[1])]
         match kind:
             case "send":

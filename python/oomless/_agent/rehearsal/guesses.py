@@ -18,9 +18,9 @@ _ZERO = torch.tensor(0, device="cpu")
 _FINDS_NON_FINITE = {"isnan", "isposinf", "isneginf"}
 _PICKS_AN_INDEX = {"argmax", "argmin", "max", "min", "kthvalue", "median", "mode", "searchsorted"}
 _PICKS_DISTINCT_INDICES = {"topk", "sort", "multinomial"}
-GUESSED_OUTPUTS = _PICKS_AN_INDEX | _PICKS_DISTINCT_INDICES
 EVERYTHING = Value(_TRUE, Trust.GUESSED)
-SUCCESS = Value(_ZERO, Trust.KNOWN)
+# The status of a factorisation that worked.
+FACTORISED = Value(_ZERO, Trust.KNOWN)
 
 
 class Guesses:
@@ -49,7 +49,18 @@ def stand_in(tensor: Tensor) -> Tensor:
     return torch.ones((), dtype=tensor.dtype)
 
 
-def condition(name: str, args: tuple[Any, ...], result: Tensor) -> Value:
+def of_output(name: str, named: dict[str, Any], output: Tensor, outputs: int) -> Value | None:
+    """A guess at what an operation made of unknown inputs, if it is a mask or indices."""
+    args = tuple(named.values())
+    if output.dtype is torch.bool and outputs == 1:
+        return _condition(name, args[:2], output)
+    picks = name in _PICKS_AN_INDEX or name in _PICKS_DISTINCT_INDICES
+    if picks and output.dtype is torch.int64 and args[0].is_floating_point():
+        return _indices(name, named.get("dim", -1), output)
+    return None
+
+
+def _condition(name: str, args: tuple[Any, ...], result: Tensor) -> Value:
     """A test of unknown values. A mask selects everything, and no value is NaN or infinite."""
     if name in _FINDS_NON_FINITE:
         return Value(_FALSE, Trust.FINITE)
@@ -62,7 +73,7 @@ def condition(name: str, args: tuple[Any, ...], result: Tensor) -> Value:
     return EVERYTHING
 
 
-def indices(name: str, dimension: int, result: Tensor) -> Value | None:
+def _indices(name: str, dimension: int, result: Tensor) -> Value | None:
     """Valid indices. Every row picks the same ones, which is the worst case for routing."""
     if name in _PICKS_AN_INDEX or not result.dim():
         return Value(_ZERO, Trust.GUESSED)

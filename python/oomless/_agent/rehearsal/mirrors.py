@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from .private import storage_id
+from .private import base_of, storage_id
 
 # The most elements in a storage that is mirrored. One value repeated is mirrored at any size.
 MOST_FLOATS = 4 << 20
 MOST_INTEGERS = 8 << 20
 # Past this many bytes in all, only tensors up to `ALWAYS_BYTES` are.
-MOST_BYTES = 1 << 30
+MOST_BYTES = 256 << 20
 ALWAYS_BYTES = 64 << 10
 
 
@@ -100,7 +101,7 @@ class Mirrors:
         key = storage_id(tensor)
         mirror = self.by_storage.get(key)
         if (value is None and mirror is None) or not tensor.numel():
-            return
+            return None
         value = None if _is_turned(tensor) else value
         size = tensor.untyped_storage().nbytes()
         count = size // tensor.itemsize
@@ -166,7 +167,7 @@ class Mirrors:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
+    return isinstance(tensor, Parameter) or isinstance(base_of(tensor), Parameter)
 
 
 def _is_turned(tensor: Tensor) -> bool:

@@ -58,7 +58,7 @@ class Device:
         # The fullest moment of the forward and backward passes, and of the optimizer's update.
         self.moments: dict[str, list[Block]] = {}
 
-    def look(self, live: dict[int, Block], events: list[Any], gradients: set[int]) -> None:
+    def look(self, live: dict[int, Block], events: list[Any], earlier: dict[int, str]) -> None:
         """Undo the events from the last, to find the fullest moments."""
         total = sum(block.size for block in live.values())
         best = {name: (sum(b.size for b in blocks), -1) for name, blocks in self.moments.items()}
@@ -79,11 +79,8 @@ class Device:
                 lives.append((number, ends[event["addr"]], block))
                 total -= block.size
         for address, block in live.items():
-            # It is from before this step, so it may be one of the last step's gradients.
-            was_gradient = address in gradients and block.kind == "activations"
-            lives.append(
-                (-1, ends[address], block._replace(kind="gradients") if was_gradient else block)
-            )
+            # It is from before this step, which may have replaced it.
+            lives.append((-1, ends[address], block._replace(kind=earlier.get(address, block.kind))))
         for moment, (_, number) in best.items():
             if number >= 0:
                 self.moments[moment] = [block for born, end, block in lives if born <= number < end]
@@ -117,7 +114,7 @@ class Peaks:
         self._reports: dict[int, dict[str, object]] = {}
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._gradients: set[int] = set()
+        self._last_kinds: dict[int, str] = {}
         self._is_restarting = self._script_records = False
 
     def module_seen(self, module: object) -> None:
@@ -163,9 +160,7 @@ class Peaks:
             if device.allocated > device.looked_at * WORTH_A_LOOK
         }
         with private.without_overrides():
-            weights = list(self._weights())
-            gradients = {_address(w.grad) for w in weights if w.is_leaf and w.grad is not None}
-            kinds = self._kinds(weights, gradients) if risen else {}
+            kinds = self._kinds()
         snapshot = private.snapshot() if risen else {}
         for ordinal, device in risen.items():
             live = {}
@@ -175,10 +170,10 @@ class Peaks:
                         kind, place = _origin(block.get("frames", []))
                         kind = kinds.get(block["address"], kind)
                         live[block["address"]] = Block(block["requested_size"], kind, place)
-            device.look(live, snapshot["device_traces"][ordinal], self._gradients)
+            device.look(live, snapshot["device_traces"][ordinal], self._last_kinds)
             device.looked_at = device.allocated
             self._reports[ordinal] = device.report()
-        self._gradients = gradients
+        self._last_kinds = kinds
 
     def _weights(self) -> Iterator[Any]:
         for module in list(self._modules.values()):
@@ -186,7 +181,10 @@ class Peaks:
         for optimizer in list(self._optimizers.values()):
             yield from (weight for group in optimizer.param_groups for weight in group["params"])
 
-    def _kinds(self, weights: list[Any], gradients: set[int]) -> dict[int, str]:
+    def _kinds(self) -> dict[int, str]:
+        """What the blocks that modules and optimizers hold are, by their addresses."""
+        weights = list({id(weight): weight for weight in self._weights()}.values())
+        gradients = [_address(w.grad) for w in weights if w.is_leaf and w.grad is not None]
         states = [state for each in self._optimizers.values() for state in each.state.values()]
         kept = [part for state in states if isinstance(state, dict) for part in state.values()]
         return {

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ LoaderIterator = _BaseDataLoaderIter
 without_overrides = _C.DisableTorchFunction
 # It names a storage without making a Python object for it, which would count as a reference.
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
+base_of = attrgetter("_base")
+# The Python function that the autograd engine is called from.
+ENGINE = "_engine_run_backward"
 # Where torch is patched, as owner and name.
 RESET_PEAKS = _C, "_cuda_resetPeakMemoryStats"
 TRUNCATED_NORMAL = torch.nn.init, "_no_grad_trunc_normal_"

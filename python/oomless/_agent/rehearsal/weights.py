@@ -5,6 +5,7 @@ each rank as the model does.
 """
 
 import functools
+import sys
 import weakref
 from typing import Any
 
@@ -40,7 +41,9 @@ class Undrawn:
         @functools.wraps(draw)
         def maybe_draw(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             if _is_large(tensor) and (
-                tensor.requires_grad or private.storage_id(tensor) in self._weights
+                tensor.requires_grad
+                or private.storage_id(tensor) in self._weights
+                or sys._getframe(1).f_globals is vars(torch.nn.init)
             ):
                 self._allowance -= tensor.nbytes
                 if self._allowance < 0:
