@@ -1,6 +1,8 @@
 """How long `oomless fit` takes, beside each script's own start-up.
 
-Start-up is the script on the bare null GPU, with no agent, until its first batch reaches the model.
+Start-up is timed on the bare null GPU, with no agent: to the first batch, and to the end of the
+first step, which has torch's lazy imports and planning in it. A script that needs values dies
+sooner there, which only makes the comparison harder.
 """
 
 import argparse
@@ -47,16 +49,13 @@ def measure(workload: Workload, card: str, gpus: int, runs: int) -> bool:
     command = locate(workload.command(gpus))
     bare = ["env", f"PYTHONPATH={PROBE}", *command]
     rounds = [
-        (
-            timed(card, gpus, bare, ("No process imported",))[1],
-            *timed(card, gpus, command, VERDICTS),
-        )
+        (*timed(card, gpus, bare, ("first batch",)), *timed(card, gpus, command, VERDICTS))
         for _ in range(runs)
     ]
-    startup, verdict, report = map(statistics.median, zip(*rounds, strict=True))
-    cells = [f"{seconds:.1f}" for seconds in (startup, verdict, verdict - startup, report)]
+    batch, step, verdict, report = map(statistics.median, zip(*rounds, strict=True))
+    cells = [f"{seconds:.1f}" for seconds in (batch, step, verdict, verdict - step, report)]
     print(f"| {workload.name} | {gpus} x {card} | {' | '.join(cells)} |", flush=True)
-    return bool(verdict - startup <= ALLOWED_SECONDS)
+    return bool(verdict - step <= ALLOWED_SECONDS)
 
 
 def main() -> int:
@@ -71,8 +70,8 @@ def main() -> int:
     chosen = [each for each in workloads if each.name in (options.names or [each.name])]
     rows = [(each, "H100", options.gpus if each.distributed else 1) for each in chosen]
     rows += [(each, "RTX 2060", 1) for each in chosen if each.name == "hf-trainer"]
-    print("| Workload | Card | Start-up (s) | Verdict (s) | Added (s) | Whole report (s) |")
-    print("|---|---|---|---|---|---|")
+    print("| Workload | Card | First batch | First step | Verdict | Added | Whole report |")
+    print("|---|---|---|---|---|---|---|")
     within = [measure(*row, options.runs) for row in rows if not row[0].missing()]
     return 0 if all(within) else 1
 

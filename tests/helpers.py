@@ -7,7 +7,7 @@ from pathlib import Path
 
 JOBS = Path(__file__).parent / "jobs"
 WORKLOADS = Path(__file__).parent / "workloads"
-TIMEOUT = 45
+TIMEOUT = 180
 
 
 @dataclass

@@ -151,7 +151,7 @@ fn cards(fit: &Fit) -> String {
     cards.dedup_by_key(|label| size(label));
     match cards.len() {
         0 => "no card that oomless knows, without changes".into(),
-        ..=MOST_CARDS => listed(&cards),
+        1..=MOST_CARDS => listed(&cards),
         _ => format!("{} and others", cards[..MOST_CARDS].join(", ")),
     }
 }

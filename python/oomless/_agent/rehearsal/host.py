@@ -72,8 +72,8 @@ def _repeat(call: Call, inputs: Inputs) -> list[Value | None]:
     if not is_one_value and not all(map(is_small, [*tensors, *outputs])):
         return [None] * len(outputs)
     if op.name in ("any", "all") and is_one_value:
-        value = inputs[id(args[0])]
-        return [Value(value.data.bool(), value.trust)]
+        only = inputs[id(args[0])]
+        return [Value(only.data.bool(), only.trust)]
 
     hosts: dict[int, Tensor] = {}
     for tensor in tensors:
