@@ -1,26 +1,33 @@
-//! Compiles the null GPU, so that it can travel inside the command as the agent does.
+//! Compiles the libraries that are preloaded into a job, so that they travel inside the command.
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-fn main() {
-    let variable = |name| env::var(name).expect("cargo sets it");
-    if variable("CARGO_CFG_TARGET_OS") != "linux" {
-        return;
-    }
-    println!("cargo::rerun-if-changed=../nullgpu/src");
+fn variable(name: &str) -> String {
+    env::var(name).expect("cargo sets it")
+}
+
+fn compile(name: &str, file: &str) {
+    println!("cargo::rerun-if-changed=../{name}/src");
     let mut rustc = Command::new(variable("RUSTC"));
     rustc
-        .args(["../nullgpu/src/lib.rs", "--crate-name=nullgpu", "--crate-type=cdylib"])
+        .args([&format!("../{name}/src/lib.rs"), "--crate-name", name, "--crate-type=cdylib"])
         .args(["--edition=2024", "--target", &variable("TARGET")])
         .args(["-Copt-level=2", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"])
-        // Whoever opens the driver by its name then gets this library, which is already loaded.
-        .arg("-Clink-arg=-Wl,-soname,libcuda.so.1")
+        .arg(format!("-Clink-arg=-Wl,-soname,{file}"))
         .arg("-o")
-        .arg(PathBuf::from(variable("OUT_DIR")).join("libcuda.so.1"));
+        .arg(PathBuf::from(variable("OUT_DIR")).join(file));
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }
-    assert!(rustc.status().expect("rustc runs").success(), "the null GPU did not compile");
+    assert!(rustc.status().expect("rustc runs").success(), "{name} did not compile");
+}
+
+fn main() {
+    if variable("CARGO_CFG_TARGET_OS") == "linux" {
+        // Whoever opens the driver by this name then gets the null GPU, which is already loaded.
+        compile("nullgpu", "libcuda.so.1");
+        compile("overflow", "liboverflow.so");
+    }
 }

@@ -56,6 +56,8 @@ impl Fit {
                 plan.card.label
             )),
             Notice::Stalled(_) => run::tell(notice, &json),
+            // A rehearsal's pace and host memory are not the real job's.
+            Notice::Forecast(_) => {}
             // Stopping a script in mid-training leaves both of these, as a matter of course.
             Notice::WaitingForBackground | Notice::EndedLeftovers(_) => {}
         };

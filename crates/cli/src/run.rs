@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use oomless_diagnose::{Cause, Report, explain_run};
+use oomless_diagnose::{Bytes, Cause, Report, explain_run};
 use oomless_watch::{Finished, Job, Notice, exit_like};
 
 use crate::json::Json;
@@ -25,6 +25,9 @@ pub struct Watched {
     /// Keep the run record in this file or folder [default: ~/.local/state/oomless/runs]
     #[arg(long, value_name = "PATH")]
     record: Option<PathBuf>,
+    /// When a GPU is full, let each process spill this much into pinned host memory.
+    #[arg(long, value_name = "SIZE")]
+    overflow: Option<Bytes>,
     /// The job, as you would type it.
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -32,7 +35,7 @@ pub struct Watched {
 
 impl Watched {
     pub fn into_parts(self) -> (Job, Json) {
-        (Job { command: self.command, record: self.record }, self.json)
+        (Job { command: self.command, record: self.record, overflow: self.overflow }, self.json)
     }
 }
 
@@ -54,7 +57,7 @@ impl Run {
         let interrupted = record.end.is_some_and(|end| end.interrupted);
         let speaks =
             report.findings.iter().any(|finding| !interrupted || finding.cause != Cause::NotMemory);
-        if speaks {
+        if speaks || report.overflow.is_some() {
             show(&report);
         }
         if let Some(error) = stored.err().filter(|_| speaks || job.record.is_some()) {
@@ -83,6 +86,7 @@ pub fn tell(notice: Notice<'_>, json: &Json) {
                 json.write(&report);
             }
         }
+        Notice::Forecast(line) => text::say(line),
         Notice::MeasuringTheNeed => {}
         Notice::WaitingForBackground => text::say(
             "the command has ended, and training that it started goes on: waiting for that",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Fit};
+use crate::{Bytes, Fit, Overflow};
 
 const REPORT_VERSION: u32 = 1;
 
@@ -196,6 +196,7 @@ pub struct Report {
     pub steps: Option<u64>,
     pub restarts: Option<u32>,
     pub overflow_steps: Option<u64>,
+    pub overflow: Option<Overflow>,
     pub peak_host_bytes: Option<Bytes>,
     pub gpu: GpuPeaks,
     pub fits: Option<bool>,
@@ -218,6 +219,7 @@ impl Default for Report {
             steps: None,
             restarts: None,
             overflow_steps: None,
+            overflow: None,
             peak_host_bytes: None,
             gpu: GpuPeaks::default(),
             fits: None,

@@ -12,25 +12,28 @@ use std::{env, io};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use nix::unistd::Pid;
+use oomless_diagnose::Bytes;
 use oomless_diagnose::record::{End, Record};
 
 use crate::agent::Agent;
 use crate::companion::Companion;
-use crate::leftovers;
 use crate::output::Output;
-use crate::probe::{Sampler, Tree};
+use crate::probe::{self, Sampler, Tree};
 use crate::rehearsal::Stage;
 use crate::sandbox::SandboxError;
 use crate::signals::Signals;
 use crate::watcher::Watcher;
+use crate::{leftovers, overflow};
 
 /// A command to run.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     /// The program and its arguments. It must not be empty.
     pub command: Vec<OsString>,
     /// Where to keep the record, if not in the user's state folder.
     pub record: Option<PathBuf>,
+    /// How much host memory each process may spill into when its card is full.
+    pub overflow: Option<Bytes>,
 }
 
 /// What the user should hear of before the end.
@@ -38,6 +41,8 @@ pub struct Job {
 pub enum Notice<'a> {
     /// The job sits at its memory limit and makes no progress.
     Stalled(&'a Record),
+    /// One line that says when something will run out.
+    Forecast(&'a str),
     /// The command has ended well, but training that it started goes on.
     WaitingForBackground,
     /// The rehearsal filled its card, and is about to run again on one that never fills.
@@ -61,10 +66,12 @@ pub enum StartError {
     NotFound,
     #[error("cannot be run: {0}")]
     CannotRun(#[from] io::Error),
-    #[error("cannot be rehearsed with no temporary folder: {0}. Set TMPDIR")]
+    #[error("was not started, for want of a temporary folder: {0}. Set TMPDIR")]
     NoFolder(io::Error),
     #[error(transparent)]
     Sandbox(#[from] SandboxError),
+    #[error(transparent)]
+    Overflow(#[from] overflow::TooLarge),
 }
 
 impl StartError {
@@ -73,6 +80,7 @@ impl StartError {
         match self {
             Self::NotFound => 127,
             Self::CannotRun(_) | Self::NoFolder(_) | Self::Sandbox(_) => 126,
+            Self::Overflow(_) => 2,
         }
     }
 }
@@ -100,16 +108,31 @@ impl Job {
             None => {
                 let mut command = Command::new(&self.command[0]);
                 command.args(&self.command[1..]);
-                // With no folder for it, a real job runs without the agent.
-                (command, Agent::new(false).ok())
+                match Agent::new(self.overflow.is_some()) {
+                    Err(error) if self.overflow.is_some() => {
+                        return Err(StartError::NoFolder(error));
+                    }
+                    // With no folder for it, a job that is only watched runs without the agent.
+                    agent => (command, agent.ok()),
+                }
             }
         };
         agent.iter().for_each(|agent| agent.offer_to(&mut command));
+        let mut tree = Tree::new();
+        if let Some((size, agent)) = self.overflow.zip(agent.as_ref()) {
+            let gpus = stage.as_ref().map(|stage| stage.gpus());
+            overflow::check(
+                size,
+                &self.command,
+                gpus.or_else(probe::gpu_count),
+                probe::room(&tree),
+            )?;
+            overflow::offer_to(&mut command, size, agent.folder()).map_err(StartError::NoFolder)?;
+        }
         let (output, texts) = match stage.as_ref().is_some_and(|stage| stage.is_unseen()) {
             true => Output::discard(&mut command),
             false => Output::attach(&mut command),
         };
-        let mut tree = Tree::new();
         let companion =
             Companion::start(output.streams()).inspect(|companion| tree.leave_out(companion.pid()));
         let channels = agent.as_ref().map(Agent::channels_folder);
@@ -165,9 +188,11 @@ fn spawn(mut command: Command, signals: &Signals) -> Result<Pid, StartError> {
 
 /// Puts a path first in a list that the job inherits.
 pub(crate) fn prepend(command: &mut Command, variable: &str, first: PathBuf) {
+    let set = command.get_envs().find(|(name, _)| *name == variable);
+    let rest = set.map_or_else(|| env::var_os(variable), |(_, value)| value.map(Into::into));
     let mut list = first.into_os_string();
-    if let Some(users) = env::var_os(variable).filter(|users| !users.is_empty()) {
-        list.extend([":".as_ref(), users.as_os_str()]);
+    if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
+        list.extend([":".as_ref(), rest.as_os_str()]);
     }
     command.env(variable, list);
 }

@@ -11,6 +11,7 @@ mod companion;
 mod job;
 mod leftovers;
 mod output;
+mod overflow;
 mod probe;
 mod recorder;
 mod rehearsal;

@@ -192,8 +192,11 @@ mod tests {
     fn a_month_of_samples_stays_small_and_keeps_its_spike() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("run.jsonl");
-        let mut recorder =
-            Recorder::start(&Job { command: vec!["true".into()], record: Some(path.clone()) });
+        let mut recorder = Recorder::start(&Job {
+            command: vec!["true".into()],
+            record: Some(path.clone()),
+            ..Job::default()
+        });
         let mut largest = 0;
         for index in 0..60_000 {
             let memory = Bytes::mib(if index == 777 { 9000 } else { 100 + index % 50 });

@@ -58,7 +58,7 @@ impl Job {
             // What it was allowed to write is written once.
             plan.openings.paths.retain(|_| stage.isolation.writes_denied);
             let mut again = Stage::new(plan, UNLIMITED);
-            let job = Self { command: self.command.clone(), record: Some("/dev/null".into()) };
+            let job = Self { record: Some("/dev/null".into()), overflow: None, ..self.clone() };
             unlimited = job.supervise(Some(&mut again), &|_| ()).ok().map(|run| Unlimited {
                 ended_well: run.status.success() && again.unanswered.is_empty(),
                 processes: run.record.processes.into_values().collect(),
@@ -92,6 +92,10 @@ pub(crate) struct Stage {
 impl Stage {
     fn new(plan: Plan, limit: Bytes) -> Self {
         Self { plan, limit, running: None, unanswered: Vec::new(), isolation: Isolation::default() }
+    }
+
+    pub fn gpus(&self) -> u64 {
+        self.plan.gpus.into()
     }
 
     /// The user has seen the job's output once already.

@@ -1,6 +1,7 @@
 //! The report as terminal text: one screen, the answer first.
 
 mod fit;
+mod overflow;
 
 use std::fmt::Write as _;
 use std::io::Write as _;
@@ -31,6 +32,7 @@ pub fn render(report: &Report) -> String {
         Some(fit) => fit::render(&mut page, report, fit),
         None => render_the_end(&mut page, report),
     }
+    overflow::render(&mut page, report);
     if let Some(record) = &report.record {
         page.unwrapped("Record", &inert(record));
     }

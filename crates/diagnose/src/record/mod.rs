@@ -6,6 +6,7 @@
 mod process;
 mod rehearsal;
 mod sample;
+mod spill;
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
@@ -17,6 +18,7 @@ pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
 };
 pub use sample::{GpuSample, Limits, Sample, Tally};
+pub use spill::{Spill, Spills};
 
 use crate::{Clue, InputError};
 

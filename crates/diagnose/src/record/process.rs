@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::Rehearsed;
+use super::{Rehearsed, Spills};
 use crate::{Bytes, GpuPeaks, Location};
 
 const RECENT_BATCHES: usize = 48;
@@ -35,6 +35,8 @@ pub struct Process {
     pub gpu: GpuPeaks,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rehearsed: Option<Rehearsed>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spills: Option<Spills>,
 }
 
 impl Process {

@@ -16,7 +16,7 @@ use case::Case;
 pub use host::is_stalled;
 
 use crate::record::Record;
-use crate::{Cause, Clue, Finding, GpuPeaks, Pattern, Report, fit};
+use crate::{Cause, Clue, Finding, GpuPeaks, Pattern, Report, fit, overflow};
 
 type Rule = fn(&Case<'_>) -> Option<Finding>;
 
@@ -51,7 +51,7 @@ pub fn explain_log(clues: &[Clue]) -> Report {
 }
 
 pub fn explain_run(run: &Record) -> Report {
-    let report = explain_its_end(run);
+    let report = overflow::describe(run, explain_its_end(run));
     match &run.rehearsal {
         Some(rehearsal) => fit::judge(run, rehearsal, report),
         None => report,

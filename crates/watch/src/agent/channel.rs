@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use oomless_diagnose::record::{Batch, Holder, Loader, Optimizer, Place, Process};
+use oomless_diagnose::record::{Batch, Holder, Loader, Optimizer, Place, Process, Spills};
 use oomless_diagnose::{Bytes, GpuPeaks, Location};
 use serde::Deserialize;
 
@@ -39,6 +39,7 @@ enum Note {
         shrunk: Vec<String>,
     },
     Gpu(GpuPeaks),
+    Spills(Spills),
     /// The file beside the channel has a new report of the rehearsal.
     Attached(()),
     Died {
@@ -121,7 +122,7 @@ impl Channel {
     fn take(&mut self, note: Note, seconds: f64) -> Option<(f64, String)> {
         let process = &mut self.process;
         self.has_news |= match &note {
-            Note::Gpu(_) | Note::Attached(()) => false,
+            Note::Gpu(_) | Note::Attached(()) | Note::Spills(_) => false,
             Note::Climbing(location) => {
                 process.climbing.as_ref().is_none_or(|place| place.location != *location)
             }
@@ -134,6 +135,7 @@ impl Channel {
                 process.allocator_settings = allocator_settings;
             }
             Note::Worker(()) => process.is_worker = true,
+            Note::Spills(spills) => process.spills = Some(spills),
             Note::Attached(()) => self.has_attachment = true,
             Note::Versions(versions) => process.versions = versions,
             Note::Optimizer(optimizer) => {

@@ -67,17 +67,17 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// Finds a temporary folder that suits. A rehearsal also loads a library from it.
-    pub fn new(for_rehearsal: bool) -> io::Result<Self> {
+    /// Finds a temporary folder that suits. With `for_libraries`, the job must be able to preload from it.
+    pub fn new(for_libraries: bool) -> io::Result<Self> {
         let runtime = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
         let places = [Some(env::temp_dir()), Some("/tmp".into()), runtime, Some("/dev/shm".into())];
         let suits = |place: &PathBuf| {
             // The lists in PYTHONPATH and LD_PRELOAD are split at these.
-            let separators: &[u8] = if for_rehearsal { b": ;" } else { b":" };
+            let separators: &[u8] = if for_libraries { b": ;" } else { b":" };
             let can_run = |fs: StatVfs| !fs.f_flag.contains(StatVfsMountFlags::NOEXEC);
             statfs(place).is_ok_and(|fs| !UNSAFE_TO_MAP.contains(&(fs.f_type as u32)))
                 && !place.as_os_str().as_encoded_bytes().iter().any(|b| separators.contains(b))
-                && (!for_rehearsal || statvfs(place).is_ok_and(can_run))
+                && (!for_libraries || statvfs(place).is_ok_and(can_run))
         };
         let agent =
             places.into_iter().flatten().filter(suits).find_map(|at| Self::unpack(&at).ok());

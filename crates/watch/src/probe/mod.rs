@@ -65,3 +65,15 @@ impl Pace {
         Some(result)
     }
 }
+
+/// The host memory that a job started now could take.
+pub(crate) fn room(tree: &Tree) -> oomless_diagnose::Bytes {
+    let mut sampler = Sampler::new(tree.clone(), false);
+    let used = sampler.sample(0.0, false).used;
+    sampler.limits.memory() - used
+}
+
+/// The driver lists its cards here, which is quicker to ask than NVML.
+pub(crate) fn gpu_count() -> Option<u64> {
+    Some(std::fs::read_dir("/proc/driver/nvidia/gpus").ok()?.count() as u64)
+}

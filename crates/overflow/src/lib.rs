@@ -1,0 +1,1 @@
+//! Serves from pinned host memory what the GPU cannot.
