@@ -56,8 +56,9 @@ def call(*command, **options):
     return subprocess.run(list(map(str, command)), **options)
 
 
-def run(*command, prefix=(), **options):
-    process = call(*prefix, "oomless", "run", "--json", "report.json", "--", *command, **options)
+def run(*command, prefix=(), options=(), **more):
+    verb = ["oomless", "run", *options, "--json", "report.json"]
+    process = call(*prefix, *verb, "--", *command, **more)
     return Run(process, json.loads(Path("report.json").read_text()))
 
 

@@ -12,6 +12,10 @@ use crate::{agent, unanswered};
 const GRANULE: usize = 2 << 20;
 const SMALL_ALIGNMENT: usize = 512;
 const NO_ACCESS: i32 = 0;
+// `cudaMemcpyKind`.
+const TO_DEVICE: i32 = 1;
+const TO_HOST: i32 = 2;
+const ON_DEVICE: i32 = 3;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -34,7 +38,7 @@ struct Range {
 
 static RANGES: Mutex<BTreeMap<usize, Range>> = Mutex::new(BTreeMap::new());
 /// What `cuMemCreate` made, by handle.
-static PIECES: Mutex<BTreeMap<usize, (Device, u64)>> = Mutex::new(BTreeMap::new());
+static PIECES: Mutex<BTreeMap<usize, (Option<Device>, u64)>> = Mutex::new(BTreeMap::new());
 
 fn range_at(address: usize) -> Option<Range> {
     let last = lock(&RANGES).range(..=address).next_back().map(|(_, range)| *range);
@@ -158,22 +162,34 @@ extern "C" fn cuPointerGetAttribute(out: Out<u8>, attribute: i32, address: usize
     }
 }
 
-/// Every kind of copy. The addresses tell its direction.
+/// The addresses tell the direction.
 fn copy(to: Out<u8>, from: In<u8>, length: usize) -> Status {
     match (device_at(to.address()), device_at(from.address())) {
         _ if length == 0 || from.address() == 0 || to.address() == 0 => OK,
         (Some(_), _) => OK,
         (None, None) => to.set_all(from.items(length)),
-        (None, Some(_)) => {
-            to.zero(length);
-            agent::device_was_read(to, length);
-            OK
-        }
+        (None, Some(_)) => read(to, length),
     }
 }
 
+/// Kernels can use pinned memory as they do the card's, so the caller's word comes first.
+fn copy_as_told(to: Out<u8>, from: In<u8>, length: usize, direction: i32) -> Status {
+    match direction {
+        TO_DEVICE | ON_DEVICE => OK,
+        TO_HOST if length > 0 && device_at(to.address()).is_none() => read(to, length),
+        _ => copy(to, from, length),
+    }
+}
+
+fn read(to: Out<u8>, length: usize) -> Status {
+    to.zero(length);
+    agent::device_was_read(to, length);
+    OK
+}
+
+known_as!(copy_as_told(to: Out<u8>, from: In<u8>, length: usize, direction: i32):
+    cudaMemcpy cudaMemcpyAsync cudaMemcpy_ptds cudaMemcpyAsync_ptsz);
 known_as!(copy(to: Out<u8>, from: In<u8>, length: usize):
-    cudaMemcpy cudaMemcpyAsync cudaMemcpy_ptds cudaMemcpyAsync_ptsz
     cuMemcpy cuMemcpyAsync cuMemcpyDtoH_v2 cuMemcpyDtoHAsync_v2);
 
 #[unsafe(no_mangle)]
@@ -186,7 +202,7 @@ nothing_to_do! {
     cudaMemcpyPeer cudaMemcpyPeerAsync cudaMemcpyToSymbol cudaMemcpyToSymbolAsync
     cuMemcpyHtoD_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoD_v2 cuMemcpyDtoDAsync_v2
     cuMemsetD8_v2 cuMemsetD8Async cuMemsetD32_v2 cuMemsetD32Async
-    cuMemMap cuMemUnmap cuMemSetAccess
+    cuMemUnmap cuMemSetAccess
 }
 
 cannot_answer! {
@@ -205,22 +221,32 @@ extern "C" fn cuMemGetAllocationGranularity(granularity: Out<usize>) -> Status {
     granularity.set(GRANULE)
 }
 
-/// `properties` begins with the kind, the kinds of handle, the kind of place and the ordinal.
+/// `properties` begins with the kind, the kinds of handle, the kind of place and its number.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemCreate(handle: Out<usize>, size: u64, properties: In<i32>) -> Status {
-    let Some(device) = properties.items(4).get(3).copied().and_then(Device::at) else {
-        return INVALID_VALUE;
+    let device = match *properties.items(4) {
+        [.., 1, ordinal] if Device::at(ordinal).is_some() => Device::at(ordinal),
+        // On the host, or on one of its NUMA nodes.
+        [.., 2 | 3, _] => None,
+        _ => return INVALID_VALUE,
     };
-    device.take(size).map_or(OUT_OF_MEMORY, |()| {
-        let piece = c::new_handle();
-        lock(&PIECES).insert(piece, (device, size));
-        handle.set(piece)
-    })
+    if device.is_some_and(|device| device.take(size).is_none()) {
+        return OUT_OF_MEMORY;
+    }
+    let piece = c::new_handle();
+    lock(&PIECES).insert(piece, (device, size));
+    handle.set(piece)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemMap(address: usize, _size: usize, _offset: usize, piece: usize) -> Status {
+    let is_valid = range_at(address).is_some() && lock(&PIECES).contains_key(&piece);
+    if is_valid { OK } else { INVALID_VALUE }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(piece: usize) -> Status {
     let Some((device, size)) = lock(&PIECES).remove(&piece) else { return INVALID_VALUE };
-    device.give_back(size);
+    device.inspect(|device| device.give_back(size));
     OK
 }

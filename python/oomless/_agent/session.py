@@ -33,6 +33,7 @@ class Session:
         self._channel: Channel | None = None
         # Closing an inherited channel would close a descriptor that the job may have reused.
         self._inherited: list[Channel | None] = []
+        self._last_words: list[Callable[[], None]] = []
         self._hooks = torch_hooks.Hooks(self.channel)
 
     def start(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
@@ -49,6 +50,14 @@ class Session:
         # trains. A multiprocessing child is watched at once.
         register_after_fork(self, Session.channel)
         self._hooks.install(after_import)
+        # A job that drops LD_PRELOAD has the variable and no library.
+        if "OOMLESS_OVERFLOW" in os.environ:
+            from .overflow import Overflow
+
+            with contextlib.suppress(AttributeError):
+                overflow = Overflow(self.channel)
+                overflow.start(self._hooks)
+                self._last_words.append(overflow.finish)
 
     def rehearse(self) -> str | None:
         """Return why not, if it cannot."""
@@ -58,7 +67,7 @@ class Session:
 
         if not nullgpu.is_loaded():
             return "the null GPU was not loaded. The command must pass LD_PRELOAD on"
-        Rehearsal(self._folder, self.channel).start(self._hooks)
+        Rehearsal(self._folder, self.channel, self._at_exit).start(self._hooks)
         return None
 
     def channel(self) -> Channel:
@@ -112,4 +121,6 @@ class Session:
                 cut = text if len(text) <= LONGEST_TRACEBACK else f"{text[:half]}\n{text[-half:]}"
                 channel.note(died={"at": time.monotonic(), "traceback": cut})
             self._versions.report(channel)
+            for report in self._last_words:
+                report()
             torch_hooks.report_gpu_peaks(channel)

@@ -85,6 +85,37 @@ def in_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 
 
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def after_allocator_settings(hook: Callable[[None, str], None]) -> None:
+    for name in (
+        "_accelerator_setAllocatorSettings",
+        "_cuda_cudaCachingAllocator_set_allocator_settings",
+    ):
+        if hasattr(torch._C, name):
+            after(torch._C, name, hook)
+
+
+def driver_table() -> object:
+    """The address of `c10::cuda::DriverAPI`, which expandable segments are about to fill anyway."""
+    import ctypes
+
+    # Without NVML it throws, and nothing here could catch that.
+    ctypes.CDLL("libnvidia-ml.so.1")
+    get = ctypes.CDLL("libc10_cuda.so")["_ZN3c104cuda9DriverAPI3getEv"]
+    get.restype = ctypes.c_void_p
+    return ctypes.c_void_p(get())
+
+
+def plain_tensor(value: Any) -> torch.Tensor | None:
+    """A dense tensor that owns its memory: the value itself, or this rank's shard of it."""
+    part = value if type(value) in _PLAIN else getattr(value, "__dict__", {}).get("_local_tensor")
+    is_plain = type(part) in _PLAIN and part.layout is torch.strided and torch._C._has_storage(part)
+    return part if is_plain and not torch._is_functional_tensor(part) else None
+
+
 def unfit_for_the_null_gpu() -> str | None:
     name, cuda = f"torch {torch.__version__}", torch.version.cuda
     if cuda is None:
@@ -193,11 +224,11 @@ class Hooks:
         # The shapes of the last batch, if it was a plain row of tensors, and where it was sent.
         self._last: tuple[object, Channel] | None = None
         self._shapes: list[list[int]] = []
-        self._listener: Callable[[list[list[int]]], None] | None = None
-
-    def rehearse(self, listener: Callable[[list[list[int]]], None]) -> None:
-        """Tell `listener` the shapes of every batch. Nothing is compiled in a rehearsal."""
-        self._listener = listener
+        # These are told the shapes of every batch, and of every step of the first optimizer.
+        self.on_batch: list[Callable[[list[list[int]]], None]] = []
+        self.on_step: list[Callable[[], None]] = []
+        # In a rehearsal, torch.compile compiles nothing.
+        self.may_compile = True
 
     def install(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
         register_optimizer_step_post_hook(self._stepped)
@@ -221,6 +252,8 @@ class Hooks:
                 return
             channel = self._channel()
             steps = channel.counters[STEPS] = channel.counters[STEPS] + 1
+            for listener in self.on_step:
+                listener()
             if not self._step_has_batch:
                 self._await_model_input()
             self._step_has_batch = False
@@ -276,8 +309,8 @@ class Hooks:
             self._last, self._shapes = (outline, channel), shapes
             channel.counters[BATCHES] += 1
             channel.batch(shapes, tensors, size)
-        if self._listener is not None:
-            self._listener(self._shapes)
+        for listener in self.on_batch:
+            listener(self._shapes)
         if _global_forward_pre_hooks:
             _global_forward_pre_hooks.pop(_HOOK_ID, None)
         return True
@@ -314,6 +347,6 @@ class Hooks:
 
     def _compiling(self, *_: object) -> None:
         """torch.compile warns of global module hooks, and would trace into them."""
-        if self._listener is None:
+        if self.may_compile:
             self._compiles = True
             _global_forward_pre_hooks.pop(_HOOK_ID, None)

@@ -69,6 +69,9 @@ fn headline(page: &mut Page, report: &Report, fit: &Fit) {
     let card = if fit.gpus > 1 { format!("{} x {label}", fit.gpus) } else { label.clone() };
     let spare = usable - fit.needs_at_most_bytes.unwrap_or(usable);
     match report.fits {
+        Some(true) if report.overflow.is_some() => {
+            page.headline(FITS, &format!("fits {card}, but only by spilling into host memory"))
+        }
         Some(true) => page.headline(FITS, &format!("fits {card}, with {spare} to spare")),
         None if fit.so_far => {
             page.headline(BOLD, &format!("fits so far on {card}, with {spare} to spare"))

@@ -79,15 +79,16 @@ pub fn ran_out_of_gpu_memory(run: &Record) -> bool {
 
 fn ran_out(run: &Record, report: &Report) -> bool {
     let died_of_it = report.findings.first().is_some_and(|finding| {
-        matches!(
-            finding.cause,
-            Cause::GpuCapacity
-                | Cause::GpuFragmentation
-                | Cause::GpuHugeRequest
-                | Cause::GpuOtherProcess
-                | Cause::GpuProcessCap
-                | Cause::GpuLibraryAlloc
-        )
+        !finding.figures.contains_key("spilled_bytes")
+            && matches!(
+                finding.cause,
+                Cause::GpuCapacity
+                    | Cause::GpuFragmentation
+                    | Cause::GpuHugeRequest
+                    | Cause::GpuOtherProcess
+                    | Cause::GpuProcessCap
+                    | Cause::GpuLibraryAlloc
+            )
     });
     // A script may catch the error at every batch, or turn it into a message of its own.
     let processes: Vec<_> = run.processes.values().collect();

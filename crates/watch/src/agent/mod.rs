@@ -35,6 +35,7 @@ const SOURCES: &[(&str, &str)] = &[
     source!("agent/", "census.py"),
     source!("agent/", "channel.py"),
     source!("agent/", "monitor.py"),
+    source!("agent/", "overflow.py"),
     source!("agent/", "rehearsal/__init__.py"),
     source!("agent/", "rehearsal/collectives.py"),
     source!("agent/", "rehearsal/follower.py"),

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import source
 from ..channel import Channel
-from ..torch_hooks import Hooks, after
+from ..torch_hooks import Hooks, after, when_cuda_starts
 from . import private
 from .collectives import Collectives
 from .follower import Follower
@@ -41,10 +41,13 @@ def leave(status: int) -> NoReturn:
 
 
 class Rehearsal:
-    def __init__(self, folder: str, channel: Callable[[], Channel]) -> None:
+    def __init__(
+        self, folder: str, channel: Callable[[], Channel], at_exit: Callable[[], None]
+    ) -> None:
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             plan = json.load(file)
         self._channel = channel
+        self._at_exit = at_exit
         self._messages = os.path.join(folder, "messages")
         self._progress = Progress(plan["steps"])
         self._undrawn = Undrawn(plan["gpus"])
@@ -57,7 +60,8 @@ class Rehearsal:
 
     def start(self, hooks: Hooks) -> None:
         progress, peaks = self._progress, self._peaks
-        hooks.rehearse(progress.batch_seen)
+        hooks.on_batch.append(progress.batch_seen)
+        hooks.may_compile = False
         register_optimizer_step_post_hook(self._stepped)
         register_module_parameter_registration_hook(self._weight_made)
         register_module_buffer_registration_hook(lambda module, *_: peaks.module_seen(module))
@@ -73,7 +77,7 @@ class Rehearsal:
         self._keep_peaks_across_resets()
         self._undrawn.install()
         private.overlook_the_card_in_cudnn()
-        private.when_cuda_starts(self._cuda_started)
+        when_cuda_starts(self._cuda_started)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -175,6 +179,7 @@ class Rehearsal:
         self._facts["stopped"] = True
         self._finish()
         self._report()
+        self._at_exit()
         leave(0)
 
     def _finish(self) -> None:

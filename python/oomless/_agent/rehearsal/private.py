@@ -35,10 +35,6 @@ def architectures() -> list[str]:
     return str(_C._cuda_getArchFlags() or "").split()
 
 
-def when_cuda_starts(call: Callable[[], None]) -> None:
-    torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call, unused-ignore]
-
-
 def overlook_the_card_in_cudnn() -> None:
     """Torch refuses a card that its cuDNN has dropped, but only the first time that it looks."""
     cudnn: Any = torch.backends.cudnn
