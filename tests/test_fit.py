@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import call, explain, fit, script, wait_for
 
+pytestmark = pytest.mark.rehearsal
+
 FITS, DOES_NOT_FIT, UNSURE = (0, True), (1, False), (2, None)
 MIB = 1 << 20
 

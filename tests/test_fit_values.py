@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import JOBS, blamed_line, call, fit, script
 
+pytestmark = pytest.mark.rehearsal
+
 FITS = 0, True
 
 

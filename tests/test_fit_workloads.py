@@ -3,6 +3,8 @@
 import pytest
 from helpers import JOBS, WORKLOADS, fit, script
 
+pytestmark = pytest.mark.rehearsal
+
 FITS = 0, True
 TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node", 2]
 TWO = ["--gpus", 2]

@@ -3,6 +3,8 @@
 import pytest
 from helpers import JOBS, call, explain, fit, script
 
+pytestmark = pytest.mark.rehearsal
+
 JOB = JOBS / "one_long_batch.py"
 TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node", 2]
 SPILLING = ["--overflow", "8GiB", "--steps", 99]
@@ -70,7 +72,8 @@ def test_an_extensions_own_buffer_spills_at_once():
         import ctypes, torch
         torch.cuda.init()
         cuda, address = ctypes.CDLL(None), ctypes.c_void_p()
-        print(cuda.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(2 << 30)), cuda.cudaFree(address))
+        print(cuda.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(2 << 30)))
+        print(cuda.cudaFree(address))
     """
     result = fit("python", script(job), gpu="1GiB", options=SPILLING)
     assert result.process.stdout.split() == ["0", "0"]

@@ -13,7 +13,8 @@ JOB = """
     model = torch.nn.Sequential(*layers).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
     if sys.argv[1] == "crowded":
-        ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2**31, dtype=torch.uint8, device="cuda")
+        free, _ = torch.cuda.mem_get_info()
+        ballast = torch.empty(free - 2**31, dtype=torch.uint8, device="cuda")
     losses, seconds = [], []
     for step in range(20):
         batch = torch.randn(65_536 if step == 9 else 4096, 1024).cuda()

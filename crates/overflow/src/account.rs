@@ -97,7 +97,7 @@ pub fn spill(size: usize, allocate: impl FnOnce() -> bool) -> bool {
     has_spilled
 }
 
-/// What is held, the peak since the last step, and whether the limit has been reached.
+/// What is held, the most that was held as something spilled in this step, and whether the limit has been reached.
 #[unsafe(no_mangle)]
 extern "C" fn overflow_figures(figures: &mut [usize; 3]) {
     let account = account();
@@ -107,7 +107,7 @@ extern "C" fn overflow_figures(figures: &mut [usize; 3]) {
 #[unsafe(no_mangle)]
 extern "C" fn overflow_stepped() {
     let mut account = account();
-    (account.peak, account.has_stepped) = (account.held, true);
+    (account.peak, account.has_stepped) = (0, true);
 }
 
 #[unsafe(no_mangle)]

@@ -44,6 +44,7 @@ class Overflow:
         hooks.on_batch.append(self._batch_seen)
         hooks.on_step.append(self._stepped)
         torch_hooks.after_allocator_settings(self._settings_changed)
+        torch_hooks.before_backward(self._release)
         torch_hooks.when_cuda_starts(self._cuda_started)
 
     def _cuda_started(self) -> None:
@@ -57,24 +58,27 @@ class Overflow:
                 self._library.overflow_adopt(torch_hooks.driver_table())
 
     def _read(self) -> list[int]:
-        """What is held, its peak in this step, and whether the limit has been reached."""
+        """What is held, the peak of this step's spill, and whether the limit has been reached."""
         self._library.overflow_figures(self._figures)
         return list(self._figures)
 
     def _batch_seen(self, shapes: list[list[int]]) -> None:
         if sum(map(prod, shapes)) >= sum(map(prod, self._shapes)):
             self._shapes = shapes
-        # Evaluation and gradient accumulation go on without a step.
+        self._release()
+
+    def _release(self) -> None:
+        """Evaluation takes no step, and the last step's outputs live on into this one."""
         if self._owner == os.getpid() and self._read()[0]:
             torch.cuda.empty_cache()
 
     def _stepped(self) -> None:
         self._steps += 1
-        if self._read()[1]:
-            try:
+        if self._read()[0]:
+            with contextlib.suppress(Exception):
                 self._settle()
-            finally:
-                self._count_spill(self._steps)
+        if any(self._read()[:2]):
+            self._count_spill(self._steps)
         elif self._steps > 1:
             self._usual.append(time.monotonic() - self._started)
         self._library.overflow_stepped()
@@ -83,15 +87,14 @@ class Overflow:
     def finish(self) -> None:
         """The step that it ends in may have spilled too."""
         if self._owner == os.getpid():
-            _, peak, _ = self._read()
-            if peak > (self._last[-1]["kept_bytes"] if self._last else 0):
+            if self._read()[1]:
                 self._count_spill(self._steps + 1)
             else:
                 self._report()
 
     def _count_spill(self, step: int) -> None:
         held, peak, _ = self._read()
-        seconds = time.monotonic() - self._started
+        peak, seconds = max(peak, held), time.monotonic() - self._started
         spill = {"step": step, "peak_bytes": peak, "kept_bytes": held, "seconds": seconds}
         if len(self._last) == LISTED and len(self._first) < LISTED:
             self._first.append(self._last[0])
@@ -114,19 +117,26 @@ class Overflow:
         torch.cuda.empty_cache()
         if not self._read()[0]:
             return
+        # Only these are kept: the list has tuples that other threads are still building.
+        wanted = (torch.Tensor, torch.cuda.CUDAGraph)
+        found = [each for each in gc.get_objects() if issubclass(type(each), wanted)]
+        # A captured graph has its addresses built in.
+        if not all(isinstance(each, torch.Tensor) for each in found):
+            return
+        torch_hooks.drop_cublas_workspaces()
         self._library.overflow_settling(True)
         try:
             with contextlib.suppress(torch.OutOfMemoryError):
-                for tensor in self._stranded():
+                for tensor in self._stranded(found):
                     self._move(tensor)
         finally:
             self._library.overflow_settling(False)
         torch.cuda.empty_cache()
 
-    def _stranded(self) -> list[torch.Tensor]:
+    def _stranded(self, tensors: list[Any]) -> list[torch.Tensor]:
         """What outlives the step in host memory, such as gradients and the loss. Smallest first."""
         found = {}
-        for tensor in _cuda_tensors():
+        for tensor in _with_gradients(tensors):
             storage = tensor.untyped_storage()
             span = ctypes.c_size_t(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
             if storage.nbytes() and storage.resizable() and self._library.overflow_holds(*span):
@@ -146,13 +156,10 @@ class Overflow:
         tensor.detach().record_stream(torch.cuda.current_stream(device))
 
 
-def _cuda_tensors() -> Iterator[torch.Tensor]:
-    # Only tensors are kept: the list has tuples that other threads are still building.
-    wanted = (torch.Tensor, torch.cuda.CUDAGraph)
-    found = [each for each in gc.get_objects() if issubclass(type(each), wanted)]
-    # A captured graph has its tensors' addresses built in.
-    if all(isinstance(each, torch.Tensor) for each in found):
-        for tensor in found:
-            for each in (tensor, tensor.grad if tensor.is_leaf else None):
-                if (plain := torch_hooks.plain_tensor(each)) is not None and plain.is_cuda:
-                    yield plain
+def _with_gradients(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Those on a GPU. A gradient may have no Python object yet."""
+    for tensor in tensors:
+        has_one = torch_hooks.plain_tensor(tensor) is not None and tensor.is_leaf
+        for each in (tensor, tensor.grad if has_one else None):
+            if (plain := torch_hooks.plain_tensor(each)) is not None and plain.is_cuda:
+                yield plain

@@ -89,6 +89,16 @@ def when_cuda_starts(call: Callable[[], None]) -> None:
     torch.cuda._lazy_call(call)  # type: ignore[no-untyped-call, unused-ignore]
 
 
+def before_backward(hook: Callable[[], None]) -> None:
+    """`backward` calls this just before it runs the engine."""
+    after(torch.autograd, "_make_grads", lambda *_: hook())
+
+
+def drop_cublas_workspaces() -> None:
+    """No tensor holds them. Torch makes them again when they are next needed."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def after_allocator_settings(hook: Callable[[None, str], None]) -> None:
     for name in (
         "_accelerator_setAllocatorSettings",
@@ -111,7 +121,9 @@ def driver_table() -> object:
 
 def plain_tensor(value: Any) -> torch.Tensor | None:
     """A dense tensor that owns its memory: the value itself, or this rank's shard of it."""
-    part = value if type(value) in _PLAIN else getattr(value, "__dict__", {}).get("_local_tensor")
+    part: Any = (
+        value if type(value) in _PLAIN else getattr(value, "__dict__", {}).get("_local_tensor")
+    )
     is_plain = type(part) in _PLAIN and part.layout is torch.strided and torch._C._has_storage(part)
     return part if is_plain and not torch._is_functional_tensor(part) else None
 

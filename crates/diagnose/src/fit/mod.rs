@@ -126,6 +126,8 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         _ => Vec::new(),
     };
     let mut findings = report.findings;
+    // The agent ends a script that it declines, and that is no death.
+    findings.retain(|_| first.0.iter().all(|process| process.declined.is_none()));
     if let Some((finding, device)) =
         findings.first_mut().zip(fullest).filter(|_| !remedies.is_empty())
     {
