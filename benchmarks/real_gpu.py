@@ -126,13 +126,10 @@ def check(name: str, real: Json, card: str) -> bool:
         cells += [real[figure] // MIB, f"{error:+.2%}" if rehearsed else "none"]
         if abs(error) > tolerance:
             faults.append(f"{figure.split('_')[1]} is off")
-    # No allocator could have run the job on a card this small.
-    too_small = real["peak_allocated_bytes"] + real["outside_bytes"] - MIB
-    tight = rehearse(f"{too_small}B", real)
-    if not tight:
-        faults.append("no report for a card too small")
-    elif tight["fits"]:
-        faults.append('false "fits"')
+    # With less than this to give, the real card could not have run the job, and `fit` would have.
+    needed = (report.get("fit") or {}).get("needs_at_most_bytes") or 0
+    if needed < real["peak_allocated_bytes"] + real["outside_bytes"]:
+        faults.append('a false "fits" is possible')
     allowance = (report.get("fit") or {}).get("allowance_bytes") or 0
     cells += [real["outside_bytes"] // MIB, allowance // MIB]
     print(ROW.format(name, *cells, ", ".join(faults) or "ok"), flush=True)

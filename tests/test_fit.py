@@ -116,10 +116,39 @@ def test_one_step_is_not_enough():
 
 def test_a_leak_fits_only_so_far():
     leaky = LOOP.replace("for step", "kept = []\n    for step")
-    leaky += "        kept.append(torch.empty(2**20, device='cuda'))\n"
+    leaky += "        kept.append(torch.empty(step % 2 * 2**21, device='cuda'))\n"
     result = fit("python", script(leaky), 16)
     assert result.verdict == UNSURE
-    assert "rose by 4.0 MiB" in result.report["reason"]
+    assert "memory rose by" in result.report["reason"]
+
+
+def test_it_waits_for_an_optimizer_that_steps_less_often():
+    job = """
+        import torch
+        critic, generator = (torch.nn.Linear(width, width).cuda() for width in (8, 8192))
+        optimizers = {model: torch.optim.Adam(model.parameters()) for model in (critic, generator)}
+        for step in range(1, 10**9):
+            for model in (critic, generator) if step % 5 == 0 else (critic,):
+                model(torch.zeros(2, model.in_features).cuda()).sum().backward()
+                optimizers[model].step()
+    """
+    assert fit("python", script(job), gpu="1GiB").verdict == DOES_NOT_FIT
+    assert fit("python", "job.py", gpu="1GiB", options=["--steps", 4]).verdict == UNSURE
+
+
+def test_a_peak_in_evaluation_is_not_blamed_on_the_training_batch():
+    job = (
+        LOOP
+        + """\
+        with torch.no_grad(), torch.profiler.profile():
+            torch.cat([model(torch.zeros(4096, 4096).cuda()) for _ in range(16)])
+    """
+    )
+    result = fit("python", script(job), 4096, gpu="2GiB")
+    assert result.verdict == DOES_NOT_FIT
+    changes = [remedy["change"] for remedy in result.report["fit"]["remedies"]]
+    assert "evaluation" in changes[0]
+    assert not any("in place of" in change or "checkpointing" in change for change in changes)
 
 
 def test_a_script_can_catch_the_real_error_and_reset_its_peaks():

@@ -25,9 +25,9 @@ pub struct Fit {
     /// How many of them the machine has.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MOST_GPUS))]
     gpus: u32,
-    /// Stop after this many optimizer steps.
-    #[arg(long, value_name = "N", default_value_t = STEPS, value_parser = value_parser!(u64).range(1..))]
-    steps: u64,
+    /// Stop after this many optimizer steps [default: 4, or a few more if memory still moves]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    steps: Option<u64>,
     /// Go through all the data and the first evaluation.
     #[arg(long, conflicts_with = "steps")]
     epoch: bool,
@@ -46,7 +46,8 @@ impl Fit {
         let plan = Plan {
             card: self.gpu,
             gpus: self.gpus,
-            steps: (!self.epoch).then_some(self.steps),
+            steps: (!self.epoch).then(|| self.steps.unwrap_or(STEPS)),
+            may_go_on: self.steps.is_none(),
             openings: Openings { paths: self.write, network: self.network },
         };
         let (job, json) = self.watched.into_parts();

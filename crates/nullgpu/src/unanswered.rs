@@ -2,20 +2,21 @@
 //!
 //! A stub that claimed success would leave its outputs as garbage, and sizes are among those.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char};
 use std::fs::File;
 use std::io::Write;
 use std::sync::Mutex;
 
-use crate::c::{self, Library, Status, lock};
+use crate::c::{self, Library, Out, Status, lock};
 use crate::card::CARD;
 use crate::runtime;
 
 /// Each family of functions, with its status for "not supported". Longer prefixes come first.
-const FAMILIES: [(&str, Status); 10] = [
+const FAMILIES: [(&str, Status); 11] = [
     ("cublas", 15),
     ("cudnn", 3000),
     ("cufft", 16),
+    ("cupti", 15),
     ("curand", 204),
     ("cusolver", 9),
     ("cusparse", 10),
@@ -46,7 +47,8 @@ fn refusal(name: &str) -> Option<Status> {
 pub fn fail(name: &str) -> Status {
     let file = File::options().create(true).append(true).open(CARD.folder.join("unanswered"));
     let mut told = lock(&TOLD);
-    if !told.iter().any(|told| told == name) {
+    // The profiler goes on without the GPU's side, and that changes no allocation.
+    if !name.starts_with("cupti") && !told.iter().any(|told| told == name) {
         told.push(name.to_owned());
         file.and_then(|mut file| file.write_all(format!("{name}\n").as_bytes())).ok();
     }
@@ -55,6 +57,11 @@ pub fn fail(name: &str) -> Status {
 }
 
 static TOLD: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+#[unsafe(no_mangle)]
+extern "C" fn cuptiGetResultString(_status: Status, text: Out<*const c_char>) -> Status {
+    text.set(c"the null GPU has nothing to profile".as_ptr())
+}
 
 /// A library with a copy of the CUDA runtime inside it asks for the driver's private tables.
 #[unsafe(no_mangle)]

@@ -39,6 +39,8 @@ pub struct Plan {
     pub gpus: u32,
     /// `None` for an epoch and the first evaluation.
     pub steps: Option<u64>,
+    /// It may take a few more, to see another optimizer step or memory level off.
+    pub may_go_on: bool,
     pub openings: Openings,
 }
 
@@ -128,8 +130,8 @@ impl Stage {
 
     /// Returns the file that the null GPU lists unanswered calls in.
     fn unpack(&self, folder: &Path) -> io::Result<fs::File> {
-        let Plan { card, gpus, steps, .. } = &self.plan;
-        let plan = serde_json::json!({ "steps": steps, "gpus": gpus });
+        let Plan { card, gpus, steps, may_go_on, .. } = &self.plan;
+        let plan = serde_json::json!({ "steps": steps, "may_go_on": may_go_on, "gpus": gpus });
         fs::write(folder.join("plan.json"), plan.to_string())?;
 
         let libraries = folder.join("nullgpu");

@@ -67,6 +67,7 @@ pub(super) fn render(page: &mut Page, report: &Report, fit: &Fit) {
 fn headline(page: &mut Page, report: &Report, fit: &Fit) {
     let (label, usable) = (&fit.card.label, fit.card.usable_bytes);
     let card = if fit.gpus > 1 { format!("{} x {label}", fit.gpus) } else { label.clone() };
+    let card = if fit.has_kernels { card } else { format!("{card} (given a torch built for it)") };
     let spare = usable - fit.needs_at_most_bytes.unwrap_or(usable);
     match report.fits {
         Some(true) if report.overflow.is_some() => {
@@ -80,7 +81,8 @@ fn headline(page: &mut Page, report: &Report, fit: &Fit) {
         Some(false) => {
             let needs =
                 needs(fit).map_or(String::new(), |needs| format!(": it needs {needs} of {usable}"));
-            page.headline(DEATH, &format!("does not fit {card}{needs}"));
+            let when = if fit.worst_case { " in the worst case" } else { "" };
+            page.headline(DEATH, &format!("does not fit {card}{when}{needs}"));
         }
     }
 }
@@ -135,6 +137,7 @@ fn allocation(line: &Allocation) -> String {
         "gathered_weights" => "weights",
         "buckets" => "gradients",
         "update" => "optimizer",
+        "flex_attention" => "activations",
         other => other,
     };
     let at = line.location.as_ref().map_or("the backward pass".into(), |at| place(at, WIDTH - 36));

@@ -19,7 +19,7 @@ pub(super) fn all(
     let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.to_owned()));
     let (major, minor) = rehearsal.card.capability;
     note(
-        !measured.has_kernels_for(&rehearsal.card),
+        !fit.has_kernels,
         &format!(
             "This torch has no kernels for the {} (sm_{major}{minor}), so on the real card it would \
              not start. The answer is for a build that has them.",
@@ -54,6 +54,18 @@ pub(super) fn all(
     note(
         was_cut_short && !measured.any(|report| report.evaluated),
         "No evaluation was seen after a step, so it is taken to need no more than training.",
+    );
+    let idle = measured.reports().map(|report| report.idle_weights).max().unwrap_or_default();
+    note(
+        was_cut_short && idle >= Bytes::mib(1),
+        &format!(
+            "{idle} of the optimizer's weights had no gradient. If they are unfrozen later, it needs more."
+        ),
+    );
+    note(
+        rehearsal.unlimited.as_ref().is_some_and(|again| !again.ended_well),
+        "The second rehearsal, on a card that never fills, failed too, perhaps for want of this \
+         machine's RAM. The need is only what was seen.",
     );
     note(
         measured.devices().any(|device| device.estimated),
@@ -91,6 +103,9 @@ pub(super) fn of_a_guess(guess: &Guess) -> String {
             format!(
                 "a mask cannot be known, so it selects all {taken_as} elements (the worst case)"
             )
+        }
+        GuessKind::Placed => {
+            format!("a mask was set at places that cannot be known, and selects {taken_as}")
         }
         GuessKind::Distinct => {
             format!("values cannot be known, so all {taken_as} are distinct (the worst case)")

@@ -9,10 +9,10 @@ use serde::Serialize;
 pub use need::{Allowance, DeviceNeed, Overheads, Split};
 pub use remedies::Remedy;
 
-use crate::record::{DeviceUse, GuessKind, Process, Record, Rehearsal, Rehearsed};
+use crate::record::{DeviceUse, Guess, GuessKind, Process, Record, Rehearsal, Rehearsed};
 use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Report, explain_run};
 
-/// Memory that rises by this much at every step is a leak, and not a list of losses.
+/// A smaller rise in memory between steps is only a list of losses.
 const LEAST_LEAK: Bytes = Bytes::mib(1);
 
 /// The part of the report that only `fit` has. Its figures are those of the fullest device.
@@ -22,6 +22,10 @@ pub struct Fit {
     pub gpus: u32,
     /// It fitted as far as it went, but that was not far enough to be sure.
     pub so_far: bool,
+    /// Some shape was taken at its worst case.
+    pub worst_case: bool,
+    /// The job's torch can run on the real card.
+    pub has_kernels: bool,
     /// With no fragmentation, and with as much as it had. The second is `None` if it is not known.
     pub needs_at_least_bytes: Option<Bytes>,
     pub needs_at_most_bytes: Option<Bytes>,
@@ -53,6 +57,10 @@ impl<'a> Pass<'a> {
 
     fn devices(self) -> impl Iterator<Item = &'a DeviceUse> {
         self.reports().flat_map(|report| &report.devices)
+    }
+
+    fn peak(self) -> Option<Bytes> {
+        self.devices().map(|device| device.allocated).max()
     }
 
     fn steps(self) -> u64 {
@@ -102,11 +110,12 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     let first: Vec<_> = run.processes.values().collect();
     let first = Pass(&first);
     let again: Vec<_> = rehearsal.unlimited.iter().flat_map(|again| &again.processes).collect();
-    let measured = Some(Pass(&again)).filter(|again| again.devices().next().is_some());
+    let measured = Some(Pass(&again)).filter(|again| again.peak() >= first.peak());
     let measured = measured.unwrap_or(first);
 
     let ran_out = ran_out(run, &report);
     let doubt = untrustworthy(first, rehearsal)
+        .or_else(|| ran_out.then(|| only_when_eager(measured)).flatten())
         .or_else(|| (!ran_out).then(|| no_evidence(run, first, rehearsal, &report)).flatten());
     let so_far = (!ran_out && doubt.is_none()).then(|| unfinished(run, first)).flatten();
     let fits = (doubt.is_none() && so_far.is_none()).then_some(!ran_out);
@@ -114,7 +123,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     let devices = need::of_each_device(measured);
     let fullest = devices.first();
     let is_whole = match &rehearsal.unlimited {
-        Some(again) => again.ended_well,
+        Some(again) => again.ended_well && doubt.is_none(),
         None => !ran_out && doubt.is_none(),
     };
     let at_most = fullest.filter(|_| is_whole).map(|device| device.needs_at_most_bytes);
@@ -133,7 +142,11 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     {
         revise(finding, device.needs_at_least_bytes > usable, &remedies);
     }
+    let is_worst_case =
+        |guess: &Guess| matches!(guess.kind, GuessKind::Selection | GuessKind::Distinct);
     let fit = Fit {
+        worst_case: measured.any(|report| report.guesses.iter().any(is_worst_case)),
+        has_kernels: measured.has_kernels_for(&rehearsal.card),
         card: rehearsal.card.clone(),
         gpus: rehearsal.gpus,
         so_far: so_far.is_some(),
@@ -154,7 +167,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         reason: doubt.or(so_far),
         assumptions: assumptions::all(measured, first, rehearsal, &fit),
         gpu: GpuPeaks {
-            peak_allocated_bytes: measured.devices().map(|device| device.allocated).max(),
+            peak_allocated_bytes: measured.peak(),
             peak_reserved_bytes: measured.devices().map(|device| device.reserved).max(),
         },
         findings,
@@ -196,6 +209,14 @@ fn untrustworthy(pass: Pass<'_>, rehearsal: &Rehearsal) -> Option<String> {
     Some(assumptions::of_a_guess(unbounded))
 }
 
+/// Why a run that filled the card may not on a real one.
+fn only_when_eager(pass: Pass<'_>) -> Option<String> {
+    let mut lines = pass.devices().flat_map(|device| &device.lines);
+    (pass.any(|report| report.compiled) && lines.any(|line| line.kind == "flex_attention")).then(|| {
+        "It filled the card, but flex_attention ran eagerly and built all its scores. Compiled, it never does.".into()
+    })
+}
+
 /// Why a run that did not fill the card does not show that it fits.
 fn no_evidence(
     run: &Record,
@@ -217,6 +238,10 @@ fn no_evidence(
             )
         } else if said("env:// rendezvous") {
             format!(" It wants a launcher: torchrun --nproc-per-node {} ...", rehearsal.gpus)
+        } else if pass.any(|report| report.stopped) {
+            " Part of it had been stopped in mid-training, so what came after may have missed its \
+             output. Rehearse each stage alone, or raise --steps."
+                .into()
         } else {
             String::new()
         };
@@ -241,21 +266,30 @@ fn no_evidence(
     Some(why.into())
 }
 
+/// The rise for each step, if memory between steps keeps rising. The first step's is no leak.
+fn leak(floors: &[Bytes]) -> Option<Bytes> {
+    let floors = floors.get(1..)?;
+    let pairs = || floors.windows(2);
+    let rises = pairs().filter(|pair| pair[1] - pair[0] >= LEAST_LEAK).count();
+    let ever_falls = pairs().any(|pair| pair[0] - pair[1] >= LEAST_LEAK);
+    let lately = *floors.last()? - floors[floors.len().saturating_sub(4)];
+    (rises >= 2 && !ever_falls && lately >= LEAST_LEAK)
+        .then(|| (floors[floors.len() - 1] - floors[0]) * (1.0 / (floors.len() - 1) as f64))
+}
+
 /// Why the worst may be still to come.
 fn unfinished(run: &Record, pass: Pass<'_>) -> Option<String> {
     let interrupted = run.end.as_ref().is_none_or(|end| end.interrupted);
     if !interrupted && !pass.any(|report| report.stopped) {
         return None;
     }
-    let leak = pass.devices().filter(|device| device.floors.len() > 2).filter_map(|device| {
-        let rises = device.floors.windows(2).map(|pair| pair[1] - pair[0]);
-        rises.min().filter(|&rise| rise >= LEAST_LEAK)
-    });
-    let why = if let Some(rise) = leak.max() {
+    let why = if let Some(rise) = pass.devices().filter_map(|device| leak(&device.floors)).max() {
         format!(
-            "GPU memory rose by {rise} or more at every step, so a longer run may fill the card. \
+            "GPU memory rose by {rise} a step, so a longer run may fill the card. \
              Look for tensors that are kept from step to step."
         )
+    } else if pass.any(|report| report.awaits_an_optimizer) {
+        "one of its optimizers had not yet taken two steps. Raise --steps.".into()
     } else if interrupted {
         "it was interrupted.".into()
     } else if pass.any(|report| report.shapes_varied && !report.epoch_finished) {

@@ -82,8 +82,11 @@ pub struct DeviceNeed {
     pub allowance: Allowance,
     pub split: Split,
     pub largest: Vec<Allocation>,
+    /// Those of the training passes, the optimizer's update and inference.
     #[serde(skip)]
-    pub(super) moments: [Moment; 2],
+    pub(super) moments: [Moment; 3],
+    #[serde(skip)]
+    pub(super) largest_activation: Bytes,
 }
 
 impl DeviceNeed {
@@ -96,10 +99,10 @@ impl DeviceNeed {
             nccl_bytes: device.nccl,
             others_bytes: card_peak - own,
         };
-        let mut moments = [device.passes, device.update];
-        moments.sort_by_key(|moment| std::cmp::Reverse(moment.total()));
+        let mut moments = [device.passes, device.update, device.inference];
         // The history has requested sizes, and may have missed a slightly higher peak.
-        let peak = &mut moments[0];
+        let peak =
+            moments.iter_mut().rev().max_by_key(|moment| moment.total()).expect("there are three");
         peak.activations = peak.activations + (device.allocated - peak.total());
         let split = Split {
             weights_bytes: peak.weights + peak.gathered_weights,
@@ -119,6 +122,7 @@ impl DeviceNeed {
             split,
             largest: device.lines.clone(),
             moments,
+            largest_activation: device.largest_activation,
         }
     }
 }

@@ -1,5 +1,5 @@
-//! What would make a job fit. Each remedy is applied to the fullest moment of the passes and of
-//! the update, since relieving one can leave the other as the peak.
+//! What would make a job fit. Each remedy is applied to the fullest moment of the training
+//! passes, of the update and of inference, since relieving one can leave another as the peak.
 
 use std::fmt;
 
@@ -14,6 +14,8 @@ const WORTH_SAYING: f64 = 0.02;
 // The share of activations that stays.
 const AFTER_CHECKPOINTING: f64 = 0.3;
 const IN_HALF_PRECISION: f64 = 0.6;
+/// However much is recomputed, the largest tensor is there beside its input and their gradients.
+const COPIES_IN_ONE_BLOCK: f64 = 4.0;
 /// FSDP keeps about this share of the weights and gradients whole at any time.
 const GATHERED: f64 = 0.1;
 const SLACK_WITH_EXPANDABLE_SEGMENTS: f64 = 0.01;
@@ -40,10 +42,19 @@ pub(super) fn ranked(pass: Pass<'_>, rehearsal: &Rehearsal, device: &DeviceNeed)
     let (needed, usable) = (device.needs_at_most_bytes, rehearsal.card.usable_bytes);
     let slack = device.split.slack_bytes;
     // Slack shrinks with what is allocated.
-    let saving = |change: &dyn Fn(Moment) -> Moment| {
-        let after = device.moments.map(|moment| change(moment).total()).into_iter().max();
-        let saved = device.peak_allocated_bytes - after.unwrap_or_default();
+    let saving_of = |after: [Moment; 3]| {
+        let saved =
+            device.peak_allocated_bytes - after.iter().map(Moment::total).max().unwrap_or_default();
         saved + slack * saved.of(device.peak_allocated_bytes)
+    };
+    let saving = |change: &dyn Fn(Moment) -> Moment| saving_of(device.moments.map(change));
+    let [passes, update, inference] = device.moments;
+    let in_training = |activations: Bytes| {
+        saving_of([
+            Moment { activations: activations.min(passes.activations), ..passes },
+            update,
+            inference,
+        ])
     };
     let is_enough = |saves: Bytes| needed - saves <= usable;
     let mut remedies = Vec::new();
@@ -53,37 +64,53 @@ pub(super) fn ranked(pass: Pass<'_>, rehearsal: &Rehearsal, device: &DeviceNeed)
             remedies.push(Remedy { change, saves_bytes, enough });
         }
     };
-    let scaled =
-        |share: f64| move |now: Moment| Moment { activations: now.activations * share, ..now };
 
-    if let Some(batch @ 2..) = batch_size(pass) {
-        let saves = |size: u64| saving(&scaled(size as f64 / batch as f64));
-        let halves =
-            std::iter::successors(Some(batch / 2), |size| Some(size / 2).filter(|&half| half > 0));
-        let size = halves.into_iter().find(|&size| is_enough(saves(size))).unwrap_or(1);
-        let steps = batch.div_ceil(size);
-        offer(
+    match batch_size(pass) {
+        Some(batch @ 2..) => {
+            let saves = |size: u64| in_training(passes.activations * (size as f64 / batch as f64));
+            let mut halves = std::iter::successors(Some(batch / 2), |size| {
+                Some(size / 2).filter(|&half| half > 0)
+            });
+            let size = halves.find(|&size| is_enough(saves(size))).unwrap_or(1);
+            let steps = batch.div_ceil(size);
+            offer(
+                true,
+                format!(
+                    "a batch of {size} in place of {batch}, with gradients accumulated over {steps}"
+                ),
+                saves(size),
+            );
+        }
+        Some(_) => {}
+        None => offer(
             true,
-            format!(
-                "a batch of {size} in place of {batch}, with gradients accumulated over {steps}"
-            ),
-            saves(size),
-        );
+            "half the batch, with gradients accumulated over 2".into(),
+            in_training(passes.activations * 0.5),
+        ),
     }
+    offer(
+        true,
+        "a quarter of the evaluation batch, with its outputs moved to the host as they come \
+         (eval_accumulation_steps in Trainer)"
+            .into(),
+        saving_of([
+            passes,
+            update,
+            Moment { activations: inference.activations * 0.25, ..inference },
+        ]),
+    );
+    let one_block = device.largest_activation * COPIES_IN_ONE_BLOCK;
     offer(
         !pass.any(|report| report.recomputes),
         "activation checkpointing".into(),
-        saving(&scaled(AFTER_CHECKPOINTING)),
+        in_training(one_block.max(passes.activations * AFTER_CHECKPOINTING)),
     );
     // Autocast also keeps a half-precision copy of each weight through the passes.
     let half = if rehearsal.card.capability.0 >= 8 { "bfloat16" } else { "float16" };
     offer(
         !pass.any(|report| report.half_precision),
         format!("mixed precision, with torch.autocast in {half}"),
-        saving(&|now| {
-            let mixed = now.activations * IN_HALF_PRECISION + now.weights * 0.5;
-            Moment { activations: mixed.min(now.activations), ..now }
-        }),
+        in_training(passes.activations * IN_HALF_PRECISION + passes.weights * 0.5),
     );
     offer(
         true,
@@ -129,8 +156,11 @@ pub(super) fn ranked(pass: Pass<'_>, rehearsal: &Rehearsal, device: &DeviceNeed)
 fn batch_size(pass: Pass<'_>) -> Option<u64> {
     let trainer =
         pass.0.iter().filter(|process| !process.is_worker).max_by_key(|process| process.steps)?;
-    let seen =
-        trainer.batches.recent.back().and_then(|batch| batch.shapes.first()?.first().copied());
+    let seen = trainer.batches.recent.back().and_then(|batch| match batch.shapes.first()?[..] {
+        // One image of a list.
+        [1 | 3, _, _] if batch.tensors > 1 => None,
+        ref shape => shape.first().copied(),
+    });
     let set: Vec<_> = trainer.loaders.iter().filter_map(|loader| loader.batch_size).collect();
     // The last batch seen tells the training loader from the others.
     seen.filter(|size| set.is_empty() || set.contains(size)).or(set.first().copied())

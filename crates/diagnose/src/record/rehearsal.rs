@@ -52,6 +52,10 @@ pub struct Rehearsed {
     pub shapes_varied: bool,
     pub epoch_finished: bool,
     pub evaluated: bool,
+    /// One of several optimizers has not yet taken two steps.
+    pub awaits_an_optimizer: bool,
+    /// The weights that an optimizer has, and has had no gradient for.
+    pub idle_weights: Bytes,
     pub compiled: bool,
     pub half_precision: bool,
     pub recomputes: bool,
@@ -82,10 +86,13 @@ pub struct DeviceUse {
     pub card_peak: Bytes,
     /// What was allocated after each of the last steps.
     pub floors: Vec<Bytes>,
-    /// The fullest moment of the forward and backward passes, and of the optimizer's update.
+    /// The fullest moment of the training passes, of the optimizer's update and of inference.
     pub passes: Moment,
     pub update: Moment,
-    /// The largest holders at the fuller of the two.
+    pub inference: Moment,
+    /// The largest single tensor among the activations of the training passes.
+    pub largest_activation: Bytes,
+    /// The largest holders at the fullest of the three.
     pub lines: Vec<Allocation>,
 }
 
@@ -118,7 +125,7 @@ impl Moment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Allocation {
-    /// The name of a field of `Moment`.
+    /// The name of a field of `Moment`, or "flex_attention".
     pub kind: String,
     pub bytes: Bytes,
     pub tensors: u64,
@@ -141,6 +148,8 @@ pub enum GuessKind {
     Unbounded,
     /// How many elements a mask selects.
     Selection,
+    /// Which elements a mask selects, where their number is known.
+    Placed,
     /// How many different values there are.
     Distinct,
     /// Native code copied from the device by itself.

@@ -8,8 +8,10 @@ import multiprocessing.util
 import os
 import sys
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -49,7 +51,7 @@ class Rehearsal:
         self._channel = channel
         self._at_exit = at_exit
         self._messages = os.path.join(folder, "messages")
-        self._progress = Progress(plan["steps"])
+        self._progress = Progress(plan["steps"], plan["may_go_on"])
         self._undrawn = Undrawn(plan["gpus"])
         self._mirrors, self._guesses, self._peaks = Mirrors(), Guesses(), Peaks()
         self._first_optimizer: Callable[[], object] = lambda: None
@@ -66,6 +68,12 @@ class Rehearsal:
         register_module_parameter_registration_hook(self._weight_made)
         register_module_buffer_registration_hook(lambda module, *_: peaks.module_seen(module))
         after(torch.nn.Module, "__setstate__", lambda _, module, *__: peaks.module_seen(module))
+        after(torch.optim.Optimizer, "__init__", progress.optimizer_made)
+        for mode in (torch.no_grad, torch.inference_mode):
+            after(mode, "__enter__", peaks.gradients_switched)
+            after(mode, "__exit__", peaks.gradients_switched)
+        # The hook is ours, and nothing is compiled.
+        warnings.filterwarnings("ignore", message=".*global hooks on modules")
         after(torch.nn.Module, "train", progress.mode_set)
         after(torch.utils.data.DataLoader, "__init__", progress.loader_made)
         after(private.LoaderIterator, "__next__", progress.batch_loaded)
@@ -144,6 +152,7 @@ class Rehearsal:
 
     def _stepped(self, optimizer: Any, *_: object) -> None:
         self._peaks.optimizer_seen(optimizer)
+        self._progress.optimizer_stepped(optimizer)
         if self._first_optimizer() is None:
             self._first_optimizer = weakref.ref(optimizer)
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -151,31 +160,33 @@ class Rehearsal:
                 self._facts["half_precision"] = True
             self._facts["sharded"] = any(map(private.is_sharded, weights))
         if self._first_optimizer() is optimizer:
-            is_enough = self._progress.stepped()
             if self._owner == os.getpid():
                 with self._guarded():
                     self._peaks.stepped()
-            if is_enough:
+            if self._progress.stepped(is_rising=self._peaks.is_rising()):
                 self._stop()
             self._stop_with_the_others()
             self._report()
 
     def _stop_marker(self) -> str | None:
-        """Ranks can differ on when an epoch is over, as when only one of them evaluates."""
+        """Ranks can differ on when they have seen enough, as when only one of them evaluates."""
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if not distributed or self._progress.wanted_steps is not None:
+        if not distributed:
             return None
         job = os.environ.get("MASTER_PORT", "") + os.environ.get("TORCHELASTIC_RUN_ID", "")
-        return os.path.join(self._messages, f"stop-{job.encode().hex()}-{self._progress.steps}")
+        return os.path.join(self._messages, f"stop-{job.encode().hex()}")
 
     def _stop_with_the_others(self) -> None:
-        if (marker := self._stop_marker()) and os.path.exists(marker):
-            self._stop()
+        with contextlib.suppress(OSError, ValueError):
+            if (marker := self._stop_marker()) and int(
+                Path(marker).read_text()
+            ) <= self._progress.steps:
+                self._stop()
 
     def _stop(self) -> NoReturn:
         if marker := self._stop_marker():
-            with contextlib.suppress(OSError), open(marker, "wb"):
-                pass
+            with contextlib.suppress(OSError), open(marker, "x") as file:
+                file.write(str(self._progress.steps))
         self._facts["stopped"] = True
         self._finish()
         self._report()
@@ -195,6 +206,8 @@ class Rehearsal:
             "shapes_varied": progress.shapes_varied,
             "epoch_finished": progress.epoch_finished,
             "evaluated": progress.evaluated,
+            "awaits_an_optimizer": progress.awaits_an_optimizer,
+            "idle_weights": self._peaks.idle_weights,
             "undrawn_weights": self._undrawn.skipped,
         }
         with self._guarded():

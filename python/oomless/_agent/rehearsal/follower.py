@@ -89,6 +89,7 @@ class Follower:
                 self._on_fault(error)
             # Our frames would keep the operation's tensors for as long as the script keeps this.
             error.__traceback__ = None
+            args, kwargs, wrapped = (), {}, ()
             raise
 
     def _follow(self, op: Operation, run: Any, args: tuple[Any, ...], kwargs: Any) -> Any:

@@ -100,10 +100,28 @@ def _repeat(call: Call, inputs: Inputs) -> list[Value | None]:
     if len(outputs) > len(written):
         results += results_in(result)
     trust = min((value.trust for value in inputs.values()), default=Trust.KNOWN)
+    if (
+        trust is Trust.GUESSED
+        and op.name == "_index_put_impl_"
+        and _only_places_are_guessed(args, inputs)
+    ):
+        trust = Trust.PLACED
     return [
         Value(data, trust) if is_one_value or data.shape == output.shape else None
         for data, output in zip(results, outputs, strict=True)
     ]
+
+
+def _only_places_are_guessed(args: tuple[Any, ...], inputs: Inputs) -> bool:
+    """As when a detector marks a sample of its proposals. Places that repeat would mark too few."""
+    target, indices, values = args[:3]
+    if len(indices) != 1 or indices[0].dtype is not torch.int64 or not isinstance(values, Tensor):
+        return False
+    others = min(inputs[id(target)].trust, inputs[id(values)].trust)
+    return (
+        others > Trust.GUESSED
+        and torch.unique(inputs[id(indices[0])].data).numel() == indices[0].numel()
+    )
 
 
 def _draw(run: Callable[[], Any], arguments: list[Any], output: Tensor) -> Any:

@@ -21,9 +21,11 @@ ALWAYS_BYTES = 64 << 10
 
 class Trust(IntEnum):
     GUESSED = 0
+    # Known values were put at guessed places, so the places are a guess and their number is not.
+    PLACED = 1
     # Right, so long as training has not diverged.
-    FINITE = 1
-    KNOWN = 2
+    FINITE = 2
+    KNOWN = 3
 
 
 class Value(NamedTuple):

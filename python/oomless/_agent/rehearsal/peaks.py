@@ -1,8 +1,10 @@
 """Each device's peak, and what held it, from the allocator's own history."""
 
+import time
 import weakref
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ MOST_EVENTS = 200_000
 MOST_LINES = 8
 # Reading the history is slow, so a peak is looked into again only when it has risen this much.
 WORTH_A_LOOK = 1.01
+LEAST_RISE = 1 << 20
 
 
 class Block(NamedTuple):
@@ -31,7 +34,9 @@ def _origin(frames: list[dict[str, Any]]) -> tuple[str, tuple[str, int] | None]:
         if place is None and source.is_outside_torch(file):
             place, is_in_torch = (file, frame["line"]), False
         if kind is None:
-            if is_in_torch and ("/fsdp/" in file or file.endswith("/nn/parallel/distributed.py")):
+            if file.endswith("/_higher_order_ops/flex_attention.py"):
+                kind = "flex_attention"
+            elif is_in_torch and ("/fsdp/" in file or file.endswith("/nn/parallel/distributed.py")):
                 holds_weights = "/fsdp/" in file and "reduce" not in function
                 kind = "gathered_weights" if holds_weights else "buckets"
             elif "/torch/optim/" in file:
@@ -55,14 +60,21 @@ class Device:
         self.allocated = self.reserved = self.looked_at = self.retries = self.refusals = 0
         # What was allocated after each of the last steps.
         self.floors: list[int] = []
-        # The fullest moment of the forward and backward passes, and of the optimizer's update.
+        # The fullest moment of the training passes, of the optimizer's update and of inference.
         self.moments: dict[str, list[Block]] = {}
 
-    def look(self, live: dict[int, Block], events: list[Any], earlier: dict[int, str]) -> None:
+    def look(
+        self,
+        live: dict[int, Block],
+        events: list[Any],
+        earlier: dict[int, str],
+        had_gradients: Callable[[int], bool],
+    ) -> None:
         """Undo the events from the last, to find the fullest moments."""
         total = sum(block.size for block in live.values())
         best = {name: (sum(b.size for b in blocks), -1) for name, blocks in self.moments.items()}
-        best.setdefault("passes", (total, len(events)))
+        if not events:
+            best.setdefault("passes", (total, 0))
         # Each block's life, as the events that began and ended it.
         lives: list[tuple[int, int, Block]] = []
         ends = dict.fromkeys(live, len(events) + 1)
@@ -73,7 +85,8 @@ class Device:
                 ends[event["addr"]] = number
                 total += event["size"]
             elif event["action"] == "alloc" and (block := live.pop(event["addr"], None)):
-                moment = "update" if block.kind in ("update", "optimizer") else "passes"
+                moment = "passes" if had_gradients(event.get("time_us", 0)) else "inference"
+                moment = "update" if block.kind in ("update", "optimizer") else moment
                 if total > best.get(moment, (0, 0))[0]:
                     best[moment] = total, number
                 lives.append((number, ends[event["addr"]], block))
@@ -105,7 +118,9 @@ class Device:
             }
             for (kind, place), size in sizes.most_common(MOST_LINES)
         ]
-        return {"lines": lines, **splits}
+        passes = self.moments.get("passes", [])
+        largest = max((block.size for block in passes if block.kind == "activations"), default=0)
+        return {"lines": lines, "largest_activation": largest, **splits}
 
 
 class Peaks:
@@ -116,6 +131,25 @@ class Peaks:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last_kinds: dict[int, str] = {}
         self._is_restarting = self._script_records = False
+        # Whether gradients were on, from each time in this step, in microseconds.
+        self._modes: list[tuple[int, bool]] = []
+        # The bytes of the weights that an optimizer has, and has never had a gradient for.
+        self.idle_weights = 0
+
+    def gradients_switched(self, *_: object) -> None:
+        if len(self._modes) > MOST_EVENTS:
+            del self._modes[: MOST_EVENTS // 2]
+        if not private.in_backward():
+            self._modes.append((time.time_ns() // 1000, torch.is_grad_enabled()))
+
+    def _had_gradients(self, microseconds: int) -> bool:
+        at = bisect_right(self._modes, (microseconds, True))
+        return at == 0 or self._modes[at - 1][1]
+
+    def is_rising(self) -> bool:
+        """Whether memory between steps has lately risen, since the first step's state was made."""
+        floors = (device.floors[1:][-4:] for device in self._devices.values())
+        return any(each and each[-1] - each[0] >= LEAST_RISE for each in floors)
 
     def module_seen(self, module: object) -> None:
         self._modules[id(module)] = module
@@ -152,6 +186,14 @@ class Peaks:
             floors[:] = [*floors[-15:], allocated]
         self.look()
         self.restart_history()
+        self._modes.clear()
+        self.idle_weights = sum(
+            private.local_part(weight).nbytes
+            for optimizer in self._optimizers.values()
+            for group in optimizer.param_groups
+            for weight in group["params"]
+            if weight.is_leaf and weight.grad is None and weight not in optimizer.state
+        )
 
     def look(self) -> None:
         risen = {
@@ -170,7 +212,9 @@ class Peaks:
                         kind, place = _origin(block.get("frames", []))
                         kind = kinds.get(block["address"], kind)
                         live[block["address"]] = Block(block["requested_size"], kind, place)
-            device.look(live, snapshot["device_traces"][ordinal], self._last_kinds)
+            device.look(
+                live, snapshot["device_traces"][ordinal], self._last_kinds, self._had_gradients
+            )
             device.looked_at = device.allocated
             self._reports[ordinal] = device.report()
         self._last_kinds = kinds

@@ -10,13 +10,18 @@ from . import private
 STEPS_AFTER_THE_EPOCH = 3
 # How long to go on after the epoch in the hope of an evaluation that no DataLoader announces.
 STEPS_TO_FIND_AN_EVALUATION = 100
+# Unless the user set the steps: how long to wait for another optimizer, or for memory to level off.
+MOST_STEPS_BY_DEFAULT = 32
 # More than any gradient accumulation takes.
 MOST_BACKWARDS_IN_A_STEP = 2_000
 
 
 class Progress:
-    def __init__(self, wanted_steps: int | None) -> None:
+    def __init__(self, wanted_steps: int | None, may_go_on: bool) -> None:
         """With no number of steps, it wants an epoch and an evaluation."""
+        self._may_go_on = may_go_on
+        # How many steps each optimizer has taken.
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.wanted_steps = wanted_steps
         self.steps = 0
         self.shapes_varied = False
@@ -33,6 +38,17 @@ class Progress:
         self._exhausted: set[int] = set()
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._epoch_ended_at: int | None = None
+
+    def optimizer_made(self, _result: None, optimizer: object, *_: object) -> None:
+        self._optimizers.setdefault(optimizer, 0)
+
+    def optimizer_stepped(self, optimizer: object) -> None:
+        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+
+    @property
+    def awaits_an_optimizer(self) -> bool:
+        """Until its second step, an optimizer's state has not been there beside the activations."""
+        return len(self._optimizers) > 1 and min(self._optimizers.values()) < 2
 
     def loader_made(self, _result: None, loader: object, *_: object) -> None:
         self._loaders.add(loader)
@@ -61,7 +77,7 @@ class Progress:
         self._backwards += 1
         return self._backwards > MOST_BACKWARDS_IN_A_STEP and not self.steps
 
-    def stepped(self) -> bool:
+    def stepped(self, *, is_rising: bool) -> bool:
         """Return whether that was enough."""
         self.steps += 1
         self.evaluated |= self._is_evaluating
@@ -78,6 +94,9 @@ class Progress:
             and self._trained_on <= self._exhausted
         ):
             self._epoch_ended_at = self.steps - 1
+        is_unsettled = self._may_go_on and (is_rising or self.awaits_an_optimizer)
+        if is_unsettled and self.steps < MOST_STEPS_BY_DEFAULT:
+            return False
         if self.wanted_steps is not None:
             return self.steps >= self.wanted_steps
         return self.epoch_finished and (self.evaluated or self._has_no_evaluation())

@@ -65,9 +65,10 @@ class Reads:
         if value is None or value.trust is Trust.GUESSED:
             self._guesses.note("selection", mask.numel())
             return mask.numel()
-        if value.trust is Trust.FINITE:
-            self._guesses.note("finite")
-        return int(value.data.count_nonzero()) * (1 if value.data.dim() else mask.numel())
+        count = int(value.data.count_nonzero()) * (1 if value.data.dim() else mask.numel())
+        if value.trust is not Trust.KNOWN:
+            self._guesses.note("finite" if value.trust is Trust.FINITE else "placed", count)
+        return count
 
     def _count_distinct(self, op: Operation, named: dict[str, Any], value: Value | None) -> int:
         tensor, dimension = named["self"], named.get("dim")
