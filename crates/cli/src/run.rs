@@ -6,13 +6,25 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use oomless_diagnose::{Bytes, Cause, Report, explain_run};
-use oomless_watch::{Finished, Job, Notice, exit_like};
+use oomless_watch::{Finished, Glob, Job, Notice, Policy, ResumeWith, Turn, exit_like};
 
 use crate::json::Json;
 use crate::text;
 
+const BAD_USAGE: u8 = 2;
+const MOST_PASSED_OVER: usize = 5;
+
 #[derive(clap::Args)]
 pub struct Run {
+    /// After a memory death or a SIGKILL, start the job again, up to this many times.
+    #[arg(long, value_name = "N")]
+    restarts: Option<u32>,
+    /// The files or folders that the job saves, in quotes: 'out/checkpoint-*'
+    #[arg(long, value_name = "GLOB", requires = "restarts")]
+    checkpoints: Option<Glob>,
+    /// Arguments to add on a restart. {} is the newest whole checkpoint: '--resume {}'
+    #[arg(long, value_name = "ARGS", requires = "checkpoints", allow_hyphen_values = true)]
+    resume_with: Option<ResumeWith>,
     #[command(flatten)]
     watched: Watched,
 }
@@ -35,14 +47,24 @@ pub struct Watched {
 
 impl Watched {
     pub fn into_parts(self) -> (Job, Json) {
-        (Job { command: self.command, record: self.record, overflow: self.overflow }, self.json)
+        let Self { json, record, overflow, command } = self;
+        (Job { command, record, overflow, ..Job::default() }, json)
     }
 }
 
 impl Run {
     pub fn execute(self) -> ExitCode {
         let (job, json) = self.watched.into_parts();
-        let Finished { status, record, stored } = match job.run(|notice| tell(notice, &json)) {
+        let Self { restarts, checkpoints, resume_with, .. } = self;
+        if resume_with.is_some() && ResumeWith::would_be_lost_on(&job.command) {
+            text::say(
+                "--resume-with adds arguments that this shell would drop. Pass them on: sh -c 'python train.py \"$@\"' sh",
+            );
+            return ExitCode::from(BAD_USAGE);
+        }
+        let policy = Policy { restarts: restarts.unwrap_or(0), checkpoints, resume_with };
+        let ran = job.run(&policy, |notice| tell(notice, &json), |turn| announce(turn, &policy));
+        let Finished { status, record, stored, .. } = match ran {
             Ok(finished) => finished,
             Err(error) => {
                 text::say(&format!("{}: {error}", job.command[0].display()));
@@ -57,7 +79,7 @@ impl Run {
         let interrupted = record.end.is_some_and(|end| end.interrupted);
         let speaks =
             report.findings.iter().any(|finding| !interrupted || finding.cause != Cause::NotMemory);
-        if speaks || report.overflow.is_some() {
+        if speaks || report.overflow.is_some() || report.restarts > Some(0) {
             show(&report);
         }
         if let Some(error) = stored.err().filter(|_| speaks || job.record.is_some()) {
@@ -65,6 +87,31 @@ impl Run {
         }
         json.write(&report);
         exit_like(status)
+    }
+}
+
+fn announce(turn: Turn<'_>, policy: &Policy) {
+    let resumes = policy.resume_with.is_some();
+    match turn {
+        Turn::OlderCheckpoints(count) if resumes => text::say(&format!(
+            "--checkpoints already matches {count} from before this run. Until the job saves one of its own, a restart will resume from the newest of those"
+        )),
+        Turn::OlderCheckpoints(_) => {}
+        Turn::EndedStall => text::say("the job had stalled at its memory limit, so it was ended"),
+        Turn::Restarting { number, restart, is_older, is_unchecked } => {
+            for passed in restart.passed_over.iter().take(MOST_PASSED_OVER) {
+                text::say(&format!("passed over {}: {}", text::short(&passed.path), passed.why));
+            }
+            let note = match () {
+                _ if !resumes => "",
+                _ if restart.checkpoint.is_none() => ", since --checkpoints matches nothing whole",
+                _ if is_older => ", which is from before this run",
+                _ if is_unchecked => ", whose format oomless cannot check",
+                _ => "",
+            };
+            let line = text::restarts::line(restart);
+            text::say(&format!("restart {number} of {}: {line}{note}", policy.restarts));
+        }
     }
 }
 

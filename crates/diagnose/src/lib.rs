@@ -11,6 +11,7 @@ pub mod log;
 mod overflow;
 pub mod record;
 mod report;
+mod restarts;
 mod rules;
 
 pub use bytes::{Bytes, SizeError};

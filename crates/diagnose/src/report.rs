@@ -1,9 +1,11 @@
 //! The one shape that every command writes and every rendering reads.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::record::Restart;
 use crate::{Bytes, Fit, Overflow};
 
 const REPORT_VERSION: u32 = 1;
@@ -84,7 +86,7 @@ impl Pattern {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Confidence {
     Low,
@@ -100,7 +102,7 @@ pub struct Location {
     pub code: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub cause: Cause,
     pub pattern: Option<Pattern>,
@@ -109,11 +111,14 @@ pub struct Finding {
     pub location: Option<Location>,
     /// The rank that failed first.
     pub rank: Option<u32>,
-    pub figures: BTreeMap<&'static str, Option<u64>>,
+    pub figures: BTreeMap<Cow<'static, str>, Option<u64>>,
     pub evidence: Vec<String>,
     pub fixes: Vec<String>,
     /// Where the evidence is thin: what is missing, and how to get it.
     pub to_settle: Option<String>,
+    /// It ended an earlier attempt, and the job was restarted.
+    #[serde(default)]
+    pub survived: bool,
 }
 
 impl Finding {
@@ -125,10 +130,11 @@ impl Finding {
             summary: cause.headline().to_owned(),
             location: None,
             rank: None,
-            figures: [("requested_bytes", None), ("capacity_bytes", None)].into(),
+            figures: ["requested_bytes", "capacity_bytes"].map(|name| (name.into(), None)).into(),
             evidence: Vec::new(),
             fixes: Vec::new(),
             to_settle: None,
+            survived: false,
         }
     }
 
@@ -165,7 +171,7 @@ impl Finding {
 
     pub(crate) fn figure(mut self, name: &'static str, value: impl Into<Option<u64>>) -> Self {
         if let Some(value) = value.into() {
-            self.figures.insert(name, Some(value));
+            self.figures.insert(name.into(), Some(value));
         }
         self
     }
@@ -195,6 +201,10 @@ pub struct Report {
     pub exit_code: Option<i32>,
     pub steps: Option<u64>,
     pub restarts: Option<u32>,
+    /// Oldest first.
+    pub restart_history: Vec<Restart>,
+    /// Why a job that failed under `--restarts` was not started again.
+    pub not_restarted: Option<String>,
     pub overflow_steps: Option<u64>,
     pub overflow: Option<Overflow>,
     pub peak_host_bytes: Option<Bytes>,
@@ -218,6 +228,8 @@ impl Default for Report {
             exit_code: None,
             steps: None,
             restarts: None,
+            restart_history: Vec::new(),
+            not_restarted: None,
             overflow_steps: None,
             overflow: None,
             peak_host_bytes: None,

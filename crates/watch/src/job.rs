@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
@@ -11,6 +12,7 @@ use std::{env, io};
 
 use nix::sys::prctl;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use oomless_diagnose::Bytes;
 use oomless_diagnose::record::{End, Record};
@@ -20,6 +22,7 @@ use crate::companion::Companion;
 use crate::output::Output;
 use crate::probe::{self, Sampler, Tree};
 use crate::rehearsal::Stage;
+use crate::restarts::Attempt;
 use crate::sandbox::SandboxError;
 use crate::signals::Signals;
 use crate::watcher::Watcher;
@@ -34,6 +37,7 @@ pub struct Job {
     pub record: Option<PathBuf>,
     /// How much host memory each process may spill into when its card is full.
     pub overflow: Option<Bytes>,
+    pub attempt: Attempt,
 }
 
 /// What the user should hear of before the end.
@@ -57,6 +61,9 @@ pub struct Finished {
     pub record: Record,
     /// Where the record is, or why it could not be kept.
     pub stored: io::Result<PathBuf>,
+    pub(crate) was_asked_to_stop: bool,
+    pub(crate) was_ended_stalled: bool,
+    pub(crate) has_survivors: bool,
 }
 
 /// Each message reads on from the program's name.
@@ -86,17 +93,14 @@ impl StartError {
 }
 
 impl Job {
-    /// Call this before the process has other threads: it takes over the signal mask.
-    pub fn run(&self, notify: impl Fn(Notice<'_>) + Sync) -> Result<Finished, StartError> {
-        self.supervise(None, &notify)
-    }
-
+    /// One attempt.
     pub(crate) fn supervise(
         &self,
         mut stage: Option<&mut Stage>,
         notify: &(impl Fn(Notice<'_>) + Sync),
     ) -> Result<Finished, StartError> {
         let mut signals = Signals::block()?;
+        self.attempt.remedies.set_descriptor_limit();
         // Orphans stay in our tree. Where that is refused, they are only not followed.
         prctl::set_child_subreaper(true).ok();
 
@@ -117,6 +121,7 @@ impl Job {
                 }
             }
         };
+        command.envs(&self.attempt.remedies.environment);
         agent.iter().for_each(|agent| agent.offer_to(&mut command));
         let mut tree = Tree::new();
         if let Some((size, agent)) = self.overflow.zip(agent.as_ref()) {
@@ -143,11 +148,24 @@ impl Job {
         // We keep a file open for each of the job's processes. The job already has its own limit.
         getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard)).ok();
 
+        let (has_exited, ended_stalled) = (AtomicBool::new(false), AtomicBool::new(false));
+        let notify = &|notice: Notice<'_>| match notice {
+            // It is short of the memory that it would need to end by itself, so it is not asked to.
+            Notice::Stalled(_) if self.attempt.has_spare && !has_exited.load(Ordering::SeqCst) => {
+                ended_stalled.store(true, Ordering::SeqCst);
+                // The command goes first, or a wrapper could outlive its child and end well.
+                kill(job, Signal::SIGKILL).ok();
+                leftovers::kill_all(&mut tree.clone());
+            }
+            notice => notify(notice),
+        };
+        let mut has_survivors = false;
         let (tell_end, end_told) = mpsc::channel();
         let (status, end, watched) = thread::scope(|scope| {
             let watching =
                 thread::Builder::new().spawn_scoped(scope, || watcher.watch(end_told, notify));
             let status = signals.relay_until_exit(job, companion.as_ref(), || relays.resize());
+            has_exited.store(true, Ordering::SeqCst);
             let end = End {
                 seconds: started.elapsed().as_secs_f64(),
                 exit_code: status
@@ -158,7 +176,11 @@ impl Job {
                 interrupted: !status.success() && signals.asked_to_stop()
                     || status.signal() == Some(libc::SIGPIPE),
             };
-            leftovers::settle(tree, channels.filter(|_| status.success()), &mut signals, notify);
+            let channels = channels.filter(|_| status.success());
+            leftovers::settle(tree.clone(), channels, &mut signals, notify);
+            if self.attempt.has_spare && !status.success() {
+                has_survivors = !leftovers::outlast(tree.clone(), &mut signals);
+            }
             stage.into_iter().for_each(Stage::finish);
             relays.finish();
             tell_end.send(end.clone()).ok();
@@ -166,12 +188,23 @@ impl Job {
         });
         let unwatched = || {
             (
-                Record { end: Some(end), ..Record::default() },
+                Record {
+                    end: Some(end),
+                    restarts: self.attempt.restarts.clone(),
+                    ..Record::default()
+                },
                 Err(io::Error::other("watching failed")),
             )
         };
         let (record, stored) = watched.unwrap_or_else(unwatched);
-        Ok(Finished { status, record, stored })
+        Ok(Finished {
+            status,
+            record,
+            stored,
+            was_asked_to_stop: signals.forbid_a_restart(),
+            was_ended_stalled: ended_stalled.into_inner(),
+            has_survivors,
+        })
     }
 }
 

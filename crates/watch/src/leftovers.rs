@@ -17,6 +17,8 @@ const LONGEST_GRACE: Duration = Duration::from_secs(15);
 /// Clock ticks of processor time that count as being busy.
 const BUSY_TICKS: u64 = 5;
 const TIME_TO_DIE: Duration = Duration::from_secs(3);
+/// Giving back hundreds of gigabytes, or a GPU, can take a killed process minutes.
+const LONGEST_DEATH: Duration = Duration::from_secs(600);
 const POLL_MILLISECONDS: u8 = 50;
 
 /// With `channels`, a process that trains is part of the job, and is waited for.
@@ -75,4 +77,26 @@ pub(crate) fn settle(
     if !names.is_empty() {
         notify(Notice::EndedLeftovers(&names));
     }
+}
+
+/// Returns whether there was any process to kill.
+pub(crate) fn kill_all(tree: &mut Tree) -> bool {
+    let members = tree.members();
+    for process in &members {
+        kill(Pid::from_raw(process.pid as i32), Signal::SIGKILL).ok();
+    }
+    !members.is_empty()
+}
+
+/// A new attempt needs the memory, ports and files of the old. Returns whether all of it has gone.
+pub(crate) fn outlast(mut tree: Tree, signals: &mut Signals) -> bool {
+    let started = Instant::now();
+    while kill_all(&mut tree) {
+        signals.receive(POLL_MILLISECONDS);
+        if signals.forbid_a_restart() || started.elapsed() > LONGEST_DEATH {
+            return false;
+        }
+    }
+    signals::reap().for_each(drop);
+    true
 }

@@ -7,6 +7,7 @@
 #![cfg(target_os = "linux")]
 
 mod agent;
+mod checkpoints;
 mod companion;
 mod job;
 mod leftovers;
@@ -15,15 +16,18 @@ mod overflow;
 mod probe;
 mod recorder;
 mod rehearsal;
+mod restarts;
 mod sandbox;
 mod secrets;
 mod signals;
 mod text;
 mod watcher;
 
+pub use checkpoints::Glob;
 pub use job::{Finished, Job, Notice, StartError};
 pub use recorder::newest_record;
 pub use rehearsal::Plan;
+pub use restarts::{Attempt, Policy, ResumeWith, Turn};
 pub use sandbox::{Openings, SandboxError};
 pub use signals::exit_like;
 

@@ -42,12 +42,12 @@ impl Recorder {
         let now = jiff::Timestamp::now();
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         let name = format!("{}-{}.jsonl", now.strftime("%Y%m%d-%H%M%S%.3f"), process::id());
-        let header = Header {
+        let header = job.attempt.header.clone().unwrap_or_else(|| Header {
             oomless_record: record::VERSION,
             started: now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string(),
             host,
             command: secrets::outline(&job.command),
-        };
+        });
         let path = match &job.record {
             Some(folder)
                 if folder.is_dir() || folder.as_os_str().as_encoded_bytes().ends_with(b"/") =>
@@ -72,13 +72,15 @@ impl Recorder {
                 Ok((file, path))
             });
         let secrets = Secrets::of(env::vars_os(), &job.command);
-        Self {
+        let mut recorder = Self {
             record: Record { header, ..Record::default() },
             file,
             appended: 0,
             secrets,
             skipped: None,
-        }
+        };
+        recorder.update(Event::Restarts(job.attempt.restarts.clone()));
+        recorder
     }
 
     pub fn record(&self) -> &Record {
@@ -111,6 +113,7 @@ impl Recorder {
             Event::Inventory(inventory) => *inventory == record.inventory,
             Event::Output(clues) => *clues == record.output,
             Event::Crashes(clues) => *clues == record.crashes,
+            Event::Restarts(restarts) => *restarts == record.restarts,
             Event::Sample(_) | Event::End(_) | Event::Rehearsal(_) => false,
         };
         if !is_known {

@@ -159,6 +159,8 @@ impl Secrets {
             | Event::Inventory(_)
             | Event::End(_)
             | Event::Rehearsal(_) => {}
+            // Its findings were made from a record that had been cleaned.
+            Event::Restarts(_) => {}
         }
         texts.into_iter().for_each(|text| self.hide(text));
     }

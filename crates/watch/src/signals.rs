@@ -56,6 +56,7 @@ pub(crate) struct Signals {
     /// The mask that we were started with, and whether SIGCHLD was ignored.
     callers: (SigSet, bool),
     stop_requested: Option<Instant>,
+    was_terminated: bool,
 }
 
 impl Signals {
@@ -70,6 +71,7 @@ impl Signals {
             callers,
             incoming: SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             stop_requested: None,
+            was_terminated: false,
         })
     }
 
@@ -93,11 +95,17 @@ impl Signals {
         if asks_to_stop(&received) {
             self.stop_requested = Some(Instant::now());
         }
+        self.was_terminated |= received.contains(SIGTERM);
         received
     }
 
     pub fn asked_to_stop(&self) -> bool {
         self.stop_requested.is_some_and(|at| at.elapsed() < SHUTDOWN)
+    }
+
+    /// Ctrl-C may have been meant for a debugger, but SIGTERM stands however long the job takes.
+    pub fn forbid_a_restart(&self) -> bool {
+        self.was_terminated || self.asked_to_stop()
     }
 
     /// `resize` is called when the terminal's size may have changed, and says whether it had.
@@ -146,6 +154,11 @@ impl Signals {
 
 pub(crate) fn asks_to_stop(received: &SigSet) -> bool {
     STOPPING.iter().any(|&signal| received.contains(signal))
+}
+
+/// Between two attempts. Other signals were meant for the one that has gone, and are dropped.
+pub(crate) fn stop_is_pending() -> bool {
+    Signals::block().is_ok_and(|mut signals| asks_to_stop(&signals.receive(PollTimeout::ZERO)))
 }
 
 /// The children that have ended, stopped or continued.

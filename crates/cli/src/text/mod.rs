@@ -2,6 +2,7 @@
 
 mod fit;
 mod overflow;
+pub mod restarts;
 
 use std::fmt::Write as _;
 use std::io::Write as _;
@@ -32,6 +33,7 @@ pub fn render(report: &Report) -> String {
         Some(fit) => fit::render(&mut page, report, fit),
         None => render_the_end(&mut page, report),
     }
+    restarts::render(&mut page, report);
     overflow::render(&mut page, report);
     if let Some(record) = &report.record {
         page.unwrapped("Record", &inert(record));
@@ -40,8 +42,10 @@ pub fn render(report: &Report) -> String {
 }
 
 fn render_the_end(page: &mut Page, report: &Report) {
+    let is_headed = restarts::headline(page, report);
     match report.findings.first() {
         Some(finding) => page.finding(finding),
+        None if is_headed => {}
         None => page.headline(BOLD, &nothing_found(report)),
     }
     if !report.ruled_out.is_empty() {
@@ -54,7 +58,7 @@ fn render_the_end(page: &mut Page, report: &Report) {
 }
 
 /// A path from this folder, or from the start of its package.
-fn short(path: &str) -> &str {
+pub fn short(path: &str) -> &str {
     let here = std::env::current_dir().unwrap_or_default();
     let path = path.rsplit_once("-packages/").map_or(path, |(_, in_package)| in_package);
     Path::new(path).strip_prefix(here).ok().and_then(Path::to_str).unwrap_or(path)

@@ -5,6 +5,7 @@
 
 mod process;
 mod rehearsal;
+mod restart;
 mod sample;
 mod spill;
 
@@ -17,6 +18,7 @@ pub use process::{Batch, Batches, Holder, Loader, Optimizer, Place, Process};
 pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
 };
+pub use restart::{Death, PassedOver, Restart, Restarts};
 pub use sample::{GpuSample, Limits, Sample, Tally};
 pub use spill::{Spill, Spills};
 
@@ -80,6 +82,7 @@ pub enum Event {
     Crashes(Vec<Clue>),
     End(End),
     Rehearsal(Box<Rehearsal>),
+    Restarts(Restarts),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -97,6 +100,7 @@ pub struct Record {
     /// `None` while the job runs, and when oomless itself was killed.
     pub end: Option<End>,
     pub rehearsal: Option<Rehearsal>,
+    pub restarts: Restarts,
     /// Its writer still holds the file's lock. This is not stored.
     pub is_live: bool,
 }
@@ -151,6 +155,7 @@ impl Record {
             Event::Crashes(clues) => self.crashes = clues,
             Event::End(end) => self.end = Some(end),
             Event::Rehearsal(rehearsal) => self.rehearsal = Some(*rehearsal),
+            Event::Restarts(restarts) => self.restarts = restarts,
         }
     }
 
@@ -158,7 +163,9 @@ impl Record {
     pub fn events(&self) -> impl Iterator<Item = Event> + '_ {
         let processes =
             self.processes.values().map(|process| Event::Process(Box::new(process.clone())));
+        let restarts = Some(self.restarts.clone()).filter(|all| *all != Restarts::default());
         std::iter::once(Event::Limits(self.limits.clone()))
+            .chain(restarts.map(Event::Restarts))
             .chain(processes)
             .chain(self.samples.iter().cloned().map(Event::Sample))
             .chain([

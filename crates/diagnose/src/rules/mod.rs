@@ -52,6 +52,8 @@ pub fn explain_log(clues: &[Clue]) -> Report {
 
 pub fn explain_run(run: &Record) -> Report {
     let report = overflow::describe(run, explain_its_end(run));
+    let said_killed = Case::of_run(run).says(Cause::HostOomKill).is_some();
+    let report = crate::restarts::describe(run, said_killed, report);
     match &run.rehearsal {
         Some(rehearsal) => fit::judge(run, rehearsal, report),
         None => report,
