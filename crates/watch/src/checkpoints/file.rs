@@ -61,6 +61,10 @@ fn inspect_content(mut file: impl Read + Seek, extension: &str) -> io::Result<St
         _ if length <= 8 && EXTENSIONS.contains(&extension) || is_a_stub(&head) => {
             State::Cut("it was cut off in its first bytes".into())
         }
+        // A file that was given its size and never filled.
+        [0, 0, 0, 0, 0, 0, 0, 0, ..] if extension != "bin" && EXTENSIONS.contains(&extension) => {
+            State::Cut("it starts with zeros".into())
+        }
         _ => State::Unknown,
     })
 }

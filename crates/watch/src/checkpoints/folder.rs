@@ -85,6 +85,9 @@ pub(super) fn inspect(root: &Path) -> State {
     if files.is_empty() {
         return State::Cut("it is empty".into());
     }
+    if files.keys().all(|path| of(path).ends_with("config.json")) {
+        return State::Cut("it has a configuration and no weights".into());
+    }
     let mut state = State::Unknown;
     // An index answers for its shards, so they need not each answer for all the others.
     let is_indexed = files.keys().any(|path| of(path).ends_with(".index.json"));
@@ -100,6 +103,15 @@ pub(super) fn inspect(root: &Path) -> State {
     let folder = Folder { root, files };
     let checks = [Folder::trainer, Folder::accelerate, Folder::lerobot, Folder::distributed];
     checks.iter().try_for_each(|check| check(&folder)).map_or_else(State::Cut, |()| state)
+}
+
+/// Named as a Trainer's, with nothing but the model. A script's own `save_pretrained` looks so too.
+pub(super) fn is_bare_model(root: &Path, files: &[PathBuf]) -> bool {
+    let is_of_the_model = |file: &PathBuf| {
+        PRETRAINED.is_match(&file.to_string_lossy())
+            && file.extension().is_some_and(|end| end != "pt" && end != "pth")
+    };
+    root.is_dir() && TRAINER_FOLDER.is_match(&of(root)) && files.iter().all(is_of_the_model)
 }
 
 fn json(path: &Path) -> Option<Value> {
@@ -139,10 +151,7 @@ impl Folder<'_> {
 
     /// The model, `training_args.bin`, the optimizer, the generators and last `trainer_state.json`.
     fn trainer(&self) -> Check {
-        let only_the_model = TRAINER_FOLDER.is_match(&of(self.root))
-            && self.files.keys().all(|path| PRETRAINED.is_match(&path.to_string_lossy()))
-            && self.named(|name| name.ends_with(".pt") || name.ends_with(".pth")).count() == 0;
-        if !(only_the_model || self.has("training_args.bin")) {
+        if !self.has("training_args.bin") {
             return Ok(());
         }
         self.needs("trainer_state.json")?;

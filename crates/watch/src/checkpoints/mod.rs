@@ -59,6 +59,7 @@ struct Candidate {
     checkpoint: Checkpoint,
     place: Place,
     is_temporary: bool,
+    has_likely_name: bool,
     /// What a folder holds, less temporary files.
     files: Vec<PathBuf>,
     state: OnceCell<State>,
@@ -122,7 +123,12 @@ impl<'a> Checkpoints<'a> {
                         Some("the job could not load it".into())
                     }
                     State::Cut(why) => Some(why.clone()),
-                    State::Unknown if any_known() => Some("it is of no known format".into()),
+                    State::Unknown if !found.has_likely_name || any_known() => {
+                        Some("it is of no known format".into())
+                    }
+                    _ if found.is_unfinished_by_a_trainer(group) => {
+                        Some("it lacks trainer_state.json".into())
+                    }
                     _ => found.lacks(&group[index + 1..]),
                 };
                 let Some(why) = why else {
@@ -177,6 +183,7 @@ impl Candidate {
             checkpoint: Checkpoint { path: path::absolute(path.components()).ok()?, written },
             place: Place::of(&own),
             is_temporary: name::is_temporary(name::of(path).as_ref().as_ref()),
+            has_likely_name: name::suggests_a_checkpoint(&own),
             files: files.into_keys().filter(|file| !name::is_temporary(file)).collect(),
             state: OnceCell::new(),
         })
@@ -192,6 +199,12 @@ impl Candidate {
             }
             _ => folder::inspect_file(path),
         })
+    }
+
+    /// If another has just the same files, they are all that this job saves.
+    fn is_unfinished_by_a_trainer(&self, all: &[Self]) -> bool {
+        folder::is_bare_model(&self.checkpoint.path, &self.files)
+            && all.iter().filter(|other| other.files == self.files).count() == 1
     }
 
     /// A folder of any layout was cut off if it has only some of the files of the one before it.

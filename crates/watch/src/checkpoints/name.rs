@@ -13,6 +13,10 @@ pub(super) fn compile(pattern: &str) -> Regex {
 static TEMPORARY: LazyLock<Regex> = LazyLock::new(|| {
     compile(r"^\.tmp|^\.?te?mp[-_.]|[-_.]te?mp($|[-_.])|\.(part|partial|incomplete)$|~$")
 });
+static LOG: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"tfevents|config|\.(log|out|err|csv|jsonl|ya?ml|png|jpg|wav|py)$"));
+static SAVE: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"(?i)[0-9]|last|latest|ckpt|checkpoint|model|state|weights"));
 /// The most significant first: steps may be counted anew in each epoch.
 static COUNTERS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
     ["epochs?|ep", "(?:global)?steps?|iter(?:ation)?s?|it|updates?"]
@@ -33,6 +37,11 @@ pub(super) fn of(path: &Path) -> Cow<'_, str> {
 /// Its writer meant to rename it.
 pub(super) fn is_temporary(path: &Path) -> bool {
     path.iter().any(|part| TEMPORARY.is_match(&part.to_string_lossy()))
+}
+
+/// For a match whose content tells nothing.
+pub(super) fn suggests_a_checkpoint(path: &Path) -> bool {
+    SAVE.is_match(&path.to_string_lossy()) && !LOG.is_match(&of(path))
 }
 
 /// A place in a series. Only places in one series can be compared.
