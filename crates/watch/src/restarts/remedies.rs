@@ -80,8 +80,10 @@ impl Remedies {
     fn raise_descriptors(&mut self, run: &Record) -> Option<String> {
         let (soft, hard) = (*CALLERS_LIMITS)?;
         let raised = hard.min(MOST_DESCRIPTORS);
-        // A command that sets its own limit would set it again.
-        let is_inherited = run.limits.descriptors.is_none_or(|limit| limit == soft);
+        // A command that sets its own limit would set it again. If it died before it was sampled,
+        // the limit on record is not its own.
+        let was_sampled = run.samples.iter().any(|sample| sample.descriptors > 0);
+        let is_inherited = !was_sampled || run.limits.descriptors.is_none_or(|limit| limit == soft);
         (self.descriptors.is_none() && raised > soft && is_inherited).then(|| {
             self.descriptors = Some(raised);
             format!("raised the soft limit on descriptors from {soft} to {raised}")
