@@ -53,6 +53,8 @@ STEP = """
     optimizer.step()
 """
 
+MARKED = "torch.zeros(100, device='cuda').index_fill_(0, scores[:, 0].topk(5).indices, 1)"
+
 
 @pytest.mark.parametrize(
     ("expression", "printed", "assumed"),
@@ -61,9 +63,10 @@ STEP = """
         ("len(scores.argmax(1).unique())", "100", "worst case"),
         ("int((scores[:, 0] < 0.5).sum())", "100", "read as 100"),
         ("scores.topk(2).indices.flatten().bincount().tolist()", "[100, 100]", "cannot be known"),
+        (f"len({MARKED}.nonzero())", "5", "set at places"),
         ("scores.mean().item(), bool(scores.isfinite().all())", "1.0 True", "finite"),
     ],
-    ids=["mask", "unique", "count", "routing", "loss"],
+    ids=["mask", "unique", "count", "routing", "sample", "loss"],
 )
 def test_an_unknown_value_is_taken_at_its_worst_and_listed(expression, printed, assumed):
     result = fit("python", script(STEP.format(expression)))

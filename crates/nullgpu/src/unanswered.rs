@@ -58,6 +58,9 @@ pub fn fail(name: &str) -> Status {
 
 static TOLD: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
+// Without the driver's tables, even these two overflow the stack in the real profiler.
+cannot_answer! { cuptiGetVersion }
+
 #[unsafe(no_mangle)]
 extern "C" fn cuptiGetResultString(_status: Status, text: Out<*const c_char>) -> Status {
     text.set(c"the null GPU has nothing to profile".as_ptr())

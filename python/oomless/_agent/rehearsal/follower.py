@@ -26,7 +26,7 @@ UNFOLLOWED_OVERLOADS = {"aten::pow.Tensor_Tensor_out"}
 # This has no CUDA kernel of its own.
 ALSO_FOLLOWED = ["aten::copy_"]
 # These set some elements of a tensor, whose others may be unknown or were never set.
-SCATTERS = {"scatter_", "_index_put_impl_", "index_copy_", "masked_scatter_", "masked_fill_"}
+SCATTERS = host.MARKS | {"scatter_", "index_copy_", "masked_scatter_", "masked_fill_"}
 MOST_SCATTERED_FLOATS = 64 << 10
 # A guessed mask is counted as all true, whichever way it was turned.
 COUNTS = {"sum", "cumsum", "count_nonzero", "nonzero", "index", "masked_select"}

@@ -12,6 +12,8 @@ from .operation import Operation, results_in, tensors_in
 
 # Each input's value, by the id of its tensor.
 Inputs = dict[int, Value]
+# `mask[places] = value` is one of these, by the version of torch.
+MARKS = {"_index_put_impl_", "index_fill_"}
 
 
 def _convolve(data: Tensor, kernel: Tensor, *settings: Any) -> Tensor:
@@ -100,11 +102,7 @@ def _repeat(call: Call, inputs: Inputs) -> list[Value | None]:
     if len(outputs) > len(written):
         results += results_in(result)
     trust = min((value.trust for value in inputs.values()), default=Trust.KNOWN)
-    if (
-        trust is Trust.GUESSED
-        and op.name == "_index_put_impl_"
-        and _only_places_are_guessed(args, inputs)
-    ):
+    if trust is Trust.GUESSED and op.name in MARKS and _only_places_are_guessed(args, inputs):
         trust = Trust.PLACED
     return [
         Value(data, trust) if is_one_value or data.shape == output.shape else None
@@ -114,14 +112,12 @@ def _repeat(call: Call, inputs: Inputs) -> list[Value | None]:
 
 def _only_places_are_guessed(args: tuple[Any, ...], inputs: Inputs) -> bool:
     """As when a detector marks a sample of its proposals. Places that repeat would mark too few."""
-    target, indices, values = args[:3]
-    if len(indices) != 1 or indices[0].dtype is not torch.int64 or not isinstance(values, Tensor):
+    target, *others = tensors_in(args)
+    guessed = [tensor for tensor in others if inputs[id(tensor)].trust is Trust.GUESSED]
+    if inputs[id(target)].trust is Trust.GUESSED or guessed[0] is not others[0] or len(guessed) > 1:
         return False
-    others = min(inputs[id(target)].trust, inputs[id(values)].trust)
-    return (
-        others > Trust.GUESSED
-        and torch.unique(inputs[id(indices[0])].data).numel() == indices[0].numel()
-    )
+    places = inputs[id(guessed[0])].data
+    return places.dtype is torch.int64 and len(torch.unique(places)) == guessed[0].numel()
 
 
 def _draw(run: Callable[[], Any], arguments: list[Any], output: Tensor) -> Any:
