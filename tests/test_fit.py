@@ -240,3 +240,20 @@ def test_ctrl_c_gives_the_verdict_so_far():
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 2
     assert "interrupted" in json.loads(Path("report.json").read_text())["reason"]
+
+
+def test_a_restart_cures_the_real_allocators_fragmentation():
+    job = """
+        import torch
+        def block(mib):
+            return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        block(700)
+        # The small one is cut from the middle of the cached segment, and pins it.
+        before, pinning = block(300), block(4)
+        del before
+        block(500)
+    """
+    inner = ["oomless", "run", "--restarts", 1, "--json", "-", "--", "python", script(job)]
+    report = json.loads(fit(*inner, gpu="1GiB").process.stdout)
+    assert (report["exit_code"], report["restarts"]) == (0, 1)
+    assert report["findings"][0]["cause"] == "gpu-fragmentation"
