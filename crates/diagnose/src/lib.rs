@@ -20,4 +20,4 @@ pub use fit::{Allowance, DeviceNeed, Fit, Overheads, Remedy, Split, ran_out_of_g
 pub use input::{Evidence, InputError};
 pub use overflow::Overflow;
 pub use report::{Cause, Confidence, Finding, GpuPeaks, Location, Pattern, Report};
-pub use rules::{explain_log, explain_run, is_stalled};
+pub use rules::{Forecaster, explain_log, explain_run, is_stalled};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use oomless_diagnose::is_stalled;
 use oomless_diagnose::record::{End, Event, Record, Sample};
+use oomless_diagnose::{Forecaster, is_stalled};
 
 use crate::agent::Agent;
 use crate::job::{Job, Notice};
@@ -63,12 +63,16 @@ impl<'a> Watcher<'a> {
     ) -> (Record, io::Result<PathBuf>) {
         let mut recorder = Recorder::start(self.job);
         let mut was_stalled = false;
+        let mut forecaster = Forecaster::default();
         let end = loop {
             match end.recv_timeout(self.pause(recorder.record())) {
                 Ok(end) => break Some(end),
                 Err(RecvTimeoutError::Disconnected) => break None,
                 Err(RecvTimeoutError::Timeout) => self.look(&mut recorder, None),
             };
+            for line in forecaster.news(recorder.record()) {
+                notify(Notice::Forecast(&line));
+            }
             if !was_stalled && is_stalled(recorder.record()) {
                 was_stalled = true;
                 notify(Notice::Stalled(recorder.record()));
@@ -110,7 +114,10 @@ impl<'a> Watcher<'a> {
         let urgent = stirred
             .then(|| self.urgent_pace.one_part_in(100, || self.sampler.sample(seconds, true)));
         let sample = urgent.flatten().unwrap_or_else(|| self.sampler.sample(seconds, false));
-        let sample = Sample { steps, batches, ..sample };
+        let channels = self.agent.iter().flat_map(|agent| agent.channels.values());
+        let allocators = channels.filter_map(|channel| channel.allocator);
+        let allocator = allocators.min_by_key(|card| card.capacity - card.floor);
+        let sample = Sample { steps, batches, allocator, ..sample };
         self.note_peaks(&sample);
         recorder.update(Event::Limits(self.sampler.limits.clone()));
         recorder.update(Event::Inventory(self.sampler.inventory.clone()));

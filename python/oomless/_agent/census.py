@@ -81,10 +81,11 @@ def _newest(container: Any, base: Any, count: int) -> list[object]:
 
 
 class Weight:
-    """Estimates what a container holds from its newest items."""
+    """Estimates what a container holds from its newest items, on the host or on GPUs."""
 
-    def __init__(self, value: object) -> None:
-        self.graph = self.shared = False
+    def __init__(self, value: object, on_gpu: bool = False) -> None:
+        self.graph = self.shared = self.uses_gpu = False
+        self._on_gpu = on_gpu
         self._storages: set[int] = set()
         self._left = MOST_WEIGHED
         self.bytes = self._of(value, depth=4)
@@ -94,14 +95,17 @@ class Weight:
         if tensor := torch_hooks.describe_tensor(value):
             self.graph |= tensor.graph
             self.shared |= tensor.shared
+            self.uses_gpu |= tensor.on_gpu
+            if tensor.on_gpu != self._on_gpu:
+                return 0
             # A slice keeps its whole storage alive, but many slices of one storage count it once.
             repeated = tensor.storage in self._storages
             self._storages.add(tensor.storage)
             return tensor.own_bytes if repeated else tensor.storage_bytes
         if kind.__name__ == "ndarray":
-            return int(object.__getattribute__(value, "nbytes"))
+            return 0 if self._on_gpu else int(object.__getattribute__(value, "nbytes"))
         if kind in _BUFFERS or kind in _SCALARS or kind.__name__ == "BytesIO":
-            return sys.getsizeof(value)
+            return 0 if self._on_gpu else sys.getsizeof(value)
         base = _base(value)
         self._left -= 1
         if depth == 0 or self._left < 0:
@@ -159,6 +163,7 @@ class Census:
         self._shrunk: list[str] = []
         self._queue: deque[tuple[Path, object]] = deque()
         self._seen: set[int] = set()
+        self._caches: set[int] = set()
         self._files: dict[str, None] = {}
 
     def walk(self, stacks: list[FrameType]) -> None:
@@ -184,12 +189,12 @@ class Census:
 
     def result(self) -> dict[str, object]:
         """The variables that grew most, by size and by count, with the lines that add to them."""
-        by_size = sorted(self._grown, key=lambda found: -found[1]["bytes"])[:MOST_REPORTED]
+        by_size = sorted(self._grown, key=lambda found: -found[1]["bytes"] - found[1]["gpu_bytes"])
         by_count = sorted(
             self._grown, key=lambda found: (not found[1]["graph"], -found[1]["items"])
         )
         holders = {}
-        for path, holder in by_size + by_count[:MOST_REPORTED]:
+        for path, holder in by_size[:MOST_REPORTED] + by_count[:MOST_REPORTED]:
             places = [(path.file, path.line), *((file, 1) for file in islice(self._files, 8))]
             if path.name not in holders and (line := source.line_that_adds(path.words, places)):
                 holder.update(location=source.location(*line), function=source.function_at(*line))
@@ -224,6 +229,8 @@ class Census:
         kind = type(value)
         if base := _base(value):
             count = base.__len__(value)
+            if base is deque and deque.maxlen.__get__(value) is not None:  # type: ignore[attr-defined]
+                self._caches.add(id(value))
             if base is not tuple:
                 self._count(path, value, count)
             if count <= SMALL:
@@ -247,6 +254,7 @@ class Census:
             )
             # A bounded cache keeps its results in links that Python code cannot open.
             self._count(path, cache, len(cache))
+            self._caches.add(id(cache))
         elif kind is MethodType:
             self._add(path, value.__self__)
         elif kind is FunctionType:
@@ -320,4 +328,7 @@ class Census:
             if weight.graph and not base:
                 holds = "graph"
             holder = {"name": path.name[-120:], "items": items, "bytes": size, "holds": holds}
-            self._grown.append((path, holder | {"graph": weight.graph, "shared": weight.shared}))
+            on_gpu = Weight(largest, on_gpu=True).bytes if weight.uses_gpu else 0
+            holder |= {"gpu_bytes": on_gpu * items // max(count, 1), "graph": weight.graph}
+            holder |= {"shared": weight.shared, "cache": id(largest) in self._caches}
+            self._grown.append((path, holder))

@@ -27,8 +27,10 @@ MOST_TRIES = 8
 # A module that is called faster than this is a cell in a loop, not the model.
 QUICK_CALL_SECONDS = 0.002
 DEEPEST_GRAPH = 20_000
-# GPU peaks are read at steps 1, 2, 4 and so on, then every this many, and at the exit.
-GPU_STEPS = 256
+# GPU figures are read at steps 1, 2, 4 and so on, at the exit, and in between for one part in
+# this many of the job's time.
+GPU_PACE = 300
+LONGEST_GPU_PAUSE = 5.0
 # torch counts its own hooks up from zero.
 _HOOK_ID = -id(sys.modules[__name__])
 
@@ -41,11 +43,11 @@ _MODULE_PLUMBING = set(vars(torch.nn.Module())) - {"_modules", "_buffers", "_for
 
 class TensorFacts(NamedTuple):
     storage: int
-    # Only host memory counts.
     storage_bytes: int
     own_bytes: int
     graph: bool
     shared: bool
+    on_gpu: bool = False
 
 
 def describe_tensor(value: Any) -> TensorFacts | None:
@@ -53,10 +55,11 @@ def describe_tensor(value: Any) -> TensorFacts | None:
     if type(value) not in _PLAIN or value.layout is not torch.strided:
         return None
     graph = value.requires_grad and not value.is_leaf
-    if not value.is_cpu:
+    if not (value.is_cpu or value.is_cuda):
         return TensorFacts(0, 0, 0, graph, shared=False)
     storage = value.untyped_storage()
-    return TensorFacts(storage._cdata, storage.nbytes(), value.nbytes, graph, storage.is_shared())
+    shared = value.is_cpu and storage.is_shared()
+    return TensorFacts(storage._cdata, storage.nbytes(), value.nbytes, graph, shared, value.is_cuda)
 
 
 def graph_depth(tensor: Any) -> int:
@@ -95,15 +98,29 @@ def unfit_for_the_null_gpu() -> str | None:
     return None
 
 
-def report_gpu_peaks(channel: Channel) -> None:
+@functools.lru_cache(maxsize=1)
+def _gpu_capacity(device: int, reserved: int) -> int:
+    """What the allocator could have. The driver is asked again only when `reserved` changes."""
+    free, total = torch.cuda.mem_get_info(device)
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    return int(min(free + reserved, total * fraction))
+
+
+def report_gpu_peaks(channel: Channel, between_steps: bool = False) -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
         devices = range(torch.cuda.device_count())
         stats = [torch.cuda.memory_stats_as_nested_dict(device) for device in devices]
-        peaks = {
-            f"peak_{kind}": max(device[kind]["all"]["peak"] for device in stats)
-            for kind in ("allocated_bytes", "reserved_bytes")
-        }
+        kinds = ("allocated_bytes", "reserved_bytes")
+        peaks = {f"peak_{kind}": max(card[kind]["all"]["peak"] for card in stats) for kind in kinds}
         channel.note(gpu=peaks)
+        device = max(devices, key=lambda device: stats[device]["allocated_bytes"]["all"]["current"])
+        live, reserved = (stats[device][kind]["all"] for kind in kinds)
+        # Asking the driver would make a context on an unused card, and could spoil a graph capture.
+        if between_steps and live["current"] and not torch.cuda.is_current_stream_capturing():
+            capacity = _gpu_capacity(device, reserved["current"])
+            channel.note(
+                allocator={"floor": live["current"], "peak": live["peak"], "capacity": capacity}
+            )
 
 
 def _measure(batch: object) -> tuple[list[list[int]], int, int]:
@@ -173,6 +190,7 @@ class Hooks:
         self._optimizer: Callable[[], object] = lambda: None
         self._loaders: set[tuple[object, ...]] = set()
         self._step_has_batch = False
+        self._gpu_due = 0.0
         self._compiles = False
         self._tries = 0
         # The module that takes the step's batch, how often it has been called, and when last.
@@ -224,8 +242,10 @@ class Hooks:
             if not self._step_has_batch:
                 self._await_model_input()
             self._step_has_batch = False
-            if not steps & (steps - 1) or not steps % GPU_STEPS:
-                report_gpu_peaks(channel)
+            if (now := time.monotonic()) >= self._gpu_due or not steps & (steps - 1):
+                self._gpu_due, began = now + LONGEST_GPU_PAUSE, time.thread_time()
+                report_gpu_peaks(channel, between_steps=True)
+                self._gpu_due = min(self._gpu_due, now + (time.thread_time() - began) * GPU_PACE)
         except Exception:
             pass
 

@@ -17,7 +17,7 @@ pub use process::{Batch, Batches, Holder, Loader, Optimizer, Place, Process};
 pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
 };
-pub use sample::{GpuSample, Limits, Sample, Tally};
+pub use sample::{Allocator, GpuSample, Limits, Sample, Tally};
 pub use spill::{Spill, Spills};
 
 use crate::{Clue, InputError};

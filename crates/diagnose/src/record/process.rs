@@ -121,12 +121,16 @@ pub struct Holder {
     pub items: u64,
     /// An estimate from a few items, without what their autograd graphs or native code hold.
     pub bytes: Bytes,
+    /// The same for what it holds on a GPU.
+    pub gpu_bytes: Bytes,
     /// The type of its items.
     pub holds: String,
     /// Its tensors still have their autograd graph.
     pub graph: bool,
     /// Its tensors are in shared memory.
     pub shared: bool,
+    /// It is a `functools` cache or a deque with a `maxlen`.
+    pub cache: bool,
     /// The line that adds to it, and that line's function.
     pub location: Option<Location>,
     pub function: Option<String>,

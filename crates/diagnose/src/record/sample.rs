@@ -43,6 +43,18 @@ pub struct GpuSample {
     pub job: Option<Bytes>,
 }
 
+/// PyTorch's allocator on one card, at the end of a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allocator {
+    /// What live tensors hold between steps.
+    pub floor: Bytes,
+    /// The most that they have held, since the start or since the job reset that figure.
+    pub peak: Bytes,
+    /// What the allocator could have: the card, less the context and other processes.
+    pub capacity: Bytes,
+}
+
 /// One moment of the job. Counters count from its start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -79,6 +91,9 @@ pub struct Sample {
     pub refused_tasks: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<GpuSample>,
+    /// That of the process whose card is fullest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocator: Option<Allocator>,
 }
 
 impl Sample {

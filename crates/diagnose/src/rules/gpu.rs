@@ -1,7 +1,7 @@
 //! GPU memory, from the allocator's own figures and, in a watched run, the driver's.
 
 use super::case::{Case, ending};
-use super::patterns;
+use super::{patterns, trend};
 use crate::{Bytes, Cause, Clue, Confidence, Finding, GpuOom, Pattern, Phase, Weight};
 
 /// Up to this share of the card, slack is what any job has.
@@ -31,9 +31,30 @@ pub(super) fn allocator(case: &Case<'_>) -> Option<Finding> {
     Some(match finding.cause {
         Cause::GpuCapacity | Cause::GpuHugeRequest if finding.pattern.is_none() => {
             let unexplained = Finding { fixes: Vec::new(), ..finding.clone() };
-            patterns::describe_outlier(case, unexplained).unwrap_or(finding)
+            patterns::describe_outlier(case, unexplained.clone())
+                .or_else(|| leak(case, unexplained))
+                .unwrap_or(finding)
         }
         _ => finding,
+    })
+}
+
+/// What live tensors held between steps rose until a step no longer fitted.
+fn leak(case: &Case<'_>, finding: Finding) -> Option<Finding> {
+    let samples = &case.run?.samples;
+    let last = samples.iter().rev().find_map(|sample| sample.allocator)?;
+    let room = last.capacity - (last.peak - last.floor);
+    let rise = trend::rise(samples, room.0 as f64, |sample| {
+        sample.allocator.unwrap_or_default().floor.0 as f64
+    })?;
+    let (rate, unit) = rise.rate();
+    let finding = Finding { location: None, ..finding }
+        .pattern(Pattern::Leak)
+        .because(format!("Between steps they rose {} a {unit}.", Bytes(rate as u64)));
+    Some(match patterns::gpu_holder_of(case, rise.amount) {
+        Some(holder) => patterns::describe_holder(holder, finding),
+        None => finding
+            .fix("look for the tensors that the loop keeps; a smaller batch only delays this"),
     })
 }
 

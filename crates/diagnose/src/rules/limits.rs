@@ -12,13 +12,13 @@ const BUS_ERROR: i32 = 128 + 7;
 const DECODER_THREADS: [&str; 3] = ["av:", "dav1d", "x264"];
 
 /// Something that is counted against a limit.
-struct Count<'a> {
-    noun: &'static str,
-    value: fn(&Sample) -> u64,
-    limit: Option<u64>,
+pub(super) struct Count<'a> {
+    pub noun: &'static str,
+    pub value: fn(&Sample) -> u64,
+    pub limit: Option<u64>,
     commonest: &'a Option<Tally>,
     /// Whether a variable could be what holds them.
-    holds: fn(&Holder) -> bool,
+    pub holds: fn(&Holder) -> bool,
 }
 
 impl Count<'_> {
@@ -69,6 +69,16 @@ fn unless_leaking(finding: Finding, fix: String) -> Finding {
     finding.fix_if((!leaking).then_some(fix))
 }
 
+pub(super) fn mapping_count(run: &Record) -> Count<'_> {
+    Count {
+        noun: "mappings",
+        value: |sample| sample.mappings,
+        limit: run.limits.mappings,
+        commonest: &run.inventory.mappings,
+        holds: holds_handles,
+    }
+}
+
 pub(super) fn mappings(case: &Case<'_>) -> Option<Finding> {
     let said = case.says(Cause::MapLimit);
     let raise = "raise the limit: sysctl -w vm.max_map_count=1048576";
@@ -80,13 +90,7 @@ pub(super) fn mappings(case: &Case<'_>) -> Option<Finding> {
                 .unsure(Confidence::Medium, "`wc -l /proc/PID/maps` near vm.max_map_count would confirm it. `oomless run` records that.")
         });
     };
-    let count = Count {
-        noun: "mappings",
-        value: |sample| sample.mappings,
-        limit: run.limits.mappings,
-        commonest: &run.inventory.mappings,
-        holds: holds_handles,
-    };
+    let count = mapping_count(run);
     let lookalike = case.says(Cause::HostAllocFailed).or(case.says(Cause::ThreadLimit)).is_some();
     let confirmed = count.is_near_limit(run)
         && (said.is_some() || lookalike || case.unexplained() && !case.interrupted());
@@ -96,7 +100,7 @@ pub(super) fn mappings(case: &Case<'_>) -> Option<Finding> {
     })
 }
 
-fn thread_count(run: &Record) -> Count<'_> {
+pub(super) fn thread_count(run: &Record) -> Count<'_> {
     Count {
         noun: "threads",
         value: |sample| sample.threads.max(sample.tasks),
@@ -169,6 +173,16 @@ pub(super) fn threads(case: &Case<'_>) -> Option<Finding> {
     ))
 }
 
+pub(super) fn descriptor_count(run: &Record) -> Count<'_> {
+    Count {
+        noun: "descriptors",
+        value: |sample| sample.descriptors,
+        limit: run.limits.descriptors,
+        commonest: &run.inventory.descriptors,
+        holds: holds_handles,
+    }
+}
+
 pub(super) fn descriptors(case: &Case<'_>) -> Option<Finding> {
     let said = case.says(Cause::FdExhausted);
     let Some(run) = case.run else {
@@ -179,13 +193,7 @@ pub(super) fn descriptors(case: &Case<'_>) -> Option<Finding> {
                 .unsure(Confidence::High, patterns::WATCH_IT)
         });
     };
-    let count = Count {
-        noun: "descriptors",
-        value: |sample| sample.descriptors,
-        limit: run.limits.descriptors,
-        commonest: &run.inventory.descriptors,
-        holds: holds_handles,
-    };
+    let count = descriptor_count(run);
     // With no descriptor to spare, any call can fail, and libraries seldom say why.
     let full =
         count.limit.is_some_and(|limit| peak(ending(run), count.value).saturating_add(1) >= limit);

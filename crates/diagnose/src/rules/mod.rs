@@ -4,6 +4,7 @@
 
 mod case;
 mod first_failure;
+mod forecast;
 mod gpu;
 mod host;
 mod limits;
@@ -13,6 +14,7 @@ mod ruled_out;
 mod trend;
 
 use case::Case;
+pub use forecast::Forecaster;
 pub use host::is_stalled;
 
 use crate::record::Record;
@@ -36,6 +38,7 @@ const RULES: &[Rule] = &[
     gpu::taken,
     gpu::library,
     gpu::pinned,
+    forecast::still_leaking,
     other::worker_died,
     other::not_memory,
 ];
@@ -132,7 +135,10 @@ fn finish(case: &Case<'_>, mut finding: Finding) -> Finding {
     let echoes = first_failure::echoes(case.clues, case.clue);
     let went_on = case.clue.filter(|_| first_failure::went_on(case.clues) && case.run.is_none());
     let leaked_memory = finding.pattern == Some(Pattern::Leak)
-        && matches!(finding.cause, Cause::HostOomKill | Cause::HostAllocFailed);
+        && matches!(
+            finding.cause,
+            Cause::HostOomKill | Cause::HostAllocFailed | Cause::GpuCapacity
+        );
     let finding =
         finding.headed(summary).because(echoes).at(case.location().filter(|_| !leaked_memory));
     match went_on {

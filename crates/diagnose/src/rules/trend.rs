@@ -5,31 +5,52 @@ use std::ops::Range;
 use crate::record::Sample;
 
 /// A rise shows as higher floors in successive parts of a window.
-const PARTS: usize = 5;
+pub(super) const PARTS: usize = 5;
 /// It must have used this share of the room that there was when it began.
 const SHARE_OF_ROOM: f64 = 0.3;
 const FEWEST_STEPS: u64 = 4;
 
 /// What a rise is measured along.
-struct Axis {
-    unit: &'static str,
-    at: fn(&Sample) -> f64,
+pub(super) struct Axis {
+    pub unit: &'static str,
+    pub at: fn(&Sample) -> f64,
     /// The shortest rise that counts: from the start, and for one that begins later.
     shortest: f64,
     shortest_late: f64,
 }
 
 /// Steps go on for a while as a worker fills one huge batch, so a late rise must be longer.
-const STEPS: Axis = Axis {
+pub(super) const STEPS: Axis = Axis {
     unit: "step",
     at: |sample| sample.steps as f64,
     shortest: FEWEST_STEPS as f64,
     shortest_late: 20.0,
 };
-const BATCHES: Axis = Axis { unit: "batch", at: |sample| sample.batches as f64, ..STEPS };
+pub(super) const BATCHES: Axis =
+    Axis { unit: "batch", at: |sample| sample.batches as f64, ..STEPS };
 /// A shorter rise may be one allocation being filled.
-const SECONDS: Axis =
+pub(super) const SECONDS: Axis =
     Axis { unit: "second", at: |sample| sample.seconds, shortest: 2.0, shortest_late: 2.0 };
+
+impl Axis {
+    /// The stretches up to the last sample in which to look for a rise, longest first.
+    pub fn windows(&self, samples: &[Sample]) -> impl Iterator<Item = Range<f64>> {
+        let [start, end] = [samples.first(), samples.last()].map(|at| at.map_or(0.0, self.at));
+        // A leak may start late, with the first evaluation for instance.
+        let later = std::iter::successors(Some((end - start) * 0.75), |span| Some(span * 0.75));
+        Some(end - start)
+            .filter(|&span| span >= self.shortest)
+            .into_iter()
+            .chain(later.take_while(|&span| span >= self.shortest_late))
+            .map(move |span| end - span..end)
+    }
+
+    /// Which part of the window a sample is in.
+    pub fn part(&self, window: &Range<f64>, sample: &Sample) -> usize {
+        let share = ((self.at)(sample) - window.start) / (window.end - window.start);
+        ((share * PARTS as f64) as usize).min(PARTS - 1)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rise {
@@ -71,42 +92,36 @@ pub(super) fn rise(
     let moved = climb.iter().rposition(|sample| counts(sample) != counts(&climb[reached]));
     let still = &climb[moved.map_or(0, |index| index + 1)..];
     [(working, &STEPS), (working, &BATCHES), (still, &SECONDS)].into_iter().find_map(
-        |(window, axis)| {
-            let (start, end) = ((axis.at)(window.first()?), (axis.at)(window.last()?));
-            // A leak may start late, with the first evaluation for instance.
-            let later = std::iter::successors(Some((end - start) * 0.75), |span| Some(span * 0.75));
-            let mut spans = Some(end - start)
-                .filter(|&span| span >= axis.shortest)
-                .into_iter()
-                .chain(later.take_while(|&span| span >= axis.shortest_late));
-            spans.find_map(|span| steady(window, axis, end - span..end, ceiling, &value))
+        |(samples, axis)| {
+            axis.windows(samples).find_map(|window| {
+                let [first, .., last] = rising_floors(samples, axis, &window, &value)?;
+                let amount = value(last) - value(first);
+                let matters =
+                    amount >= (ceiling - value(first)) * SHARE_OF_ROOM && amount >= ceiling * 0.02;
+                let span = (axis.at)(last) - (axis.at)(first);
+                matters.then_some(Rise { amount, span, unit: axis.unit })
+            })
         },
     )
 }
 
-fn steady(
-    samples: &[Sample],
+/// The lowest sample in each part of the window, if they rise steadily.
+pub(super) fn rising_floors<'a>(
+    samples: &'a [Sample],
     axis: &Axis,
-    window: Range<f64>,
-    ceiling: f64,
+    window: &Range<f64>,
     value: impl Fn(&Sample) -> f64,
-) -> Option<Rise> {
+) -> Option<[&'a Sample; PARTS]> {
     let mut lowest: [Option<&Sample>; PARTS] = [None; PARTS];
     for sample in samples.iter().filter(|sample| (axis.at)(sample) >= window.start) {
-        let share = ((axis.at)(sample) - window.start) / (window.end - window.start);
-        let floor = &mut lowest[((share * PARTS as f64) as usize).min(PARTS - 1)];
+        let floor = &mut lowest[axis.part(window, sample)];
         *floor = floor.filter(|floor| value(floor) <= value(sample)).or(Some(sample));
     }
     let floors: Vec<_> = lowest.into_iter().collect::<Option<_>>()?;
-    let (first, last) = (floors[0], floors[PARTS - 1]);
-    let amount = value(last) - value(first);
+    let amount = value(floors[PARTS - 1]) - value(floors[0]);
     let gains: Vec<_> =
         floors.windows(2).map(|pair| (value(pair[1]) - value(pair[0])) / amount).collect();
     let is_steady = gains.iter().filter(|&&gain| gain > 0.08).count() >= PARTS - 2
         && gains.iter().all(|gain| (-0.05..0.6).contains(gain));
-    let matters = amount > 0.0
-        && amount >= (ceiling - value(first)) * SHARE_OF_ROOM
-        && amount >= ceiling * 0.02;
-    let span = (axis.at)(last) - (axis.at)(first);
-    (is_steady && matters).then_some(Rise { amount, span, unit: axis.unit })
+    floors.try_into().ok().filter(|_| is_steady && amount > 0.0)
 }

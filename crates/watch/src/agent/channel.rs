@@ -6,7 +6,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use oomless_diagnose::record::{Batch, Holder, Loader, Optimizer, Place, Process, Spills};
+use oomless_diagnose::record::{
+    Allocator, Batch, Holder, Loader, Optimizer, Place, Process, Spills,
+};
 use oomless_diagnose::{Bytes, GpuPeaks, Location};
 use serde::Deserialize;
 
@@ -39,6 +41,7 @@ enum Note {
         shrunk: Vec<String>,
     },
     Gpu(GpuPeaks),
+    Allocator(Allocator),
     Spills(Spills),
     /// The file beside the channel has a new report of the rehearsal.
     Attached(()),
@@ -54,12 +57,13 @@ pub(crate) struct Channel {
     /// How much of the notes and of the batches has been read.
     read_to: [u64; 2],
     pub process: Process,
+    pub allocator: Option<Allocator>,
     /// It has news that should be recorded at once.
     pub has_news: bool,
     has_attachment: bool,
     censuses: u64,
-    /// The time and the process's use at the last census.
-    last_census: (f64, Usage),
+    /// The time, the process's use and its GPU floor at the last census.
+    last_census: (f64, Usage, Bytes),
 }
 
 impl Channel {
@@ -69,6 +73,7 @@ impl Channel {
             path,
             read_to: [0; 2],
             process: Process { pid, started, ..Process::default() },
+            allocator: None,
             has_news: false,
             has_attachment: false,
             censuses: 0,
@@ -122,7 +127,7 @@ impl Channel {
     fn take(&mut self, note: Note, seconds: f64) -> Option<(f64, String)> {
         let process = &mut self.process;
         self.has_news |= match &note {
-            Note::Gpu(_) | Note::Attached(()) | Note::Spills(_) => false,
+            Note::Gpu(_) | Note::Allocator(_) | Note::Attached(()) | Note::Spills(_) => false,
             Note::Climbing(location) => {
                 process.climbing.as_ref().is_none_or(|place| place.location != *location)
             }
@@ -134,6 +139,7 @@ impl Channel {
                 (process.rank, process.base) = (rank, Some(base));
                 process.allocator_settings = allocator_settings;
             }
+            Note::Allocator(allocator) => self.allocator = Some(allocator),
             Note::Worker(()) => process.is_worker = true,
             Note::Spills(spills) => process.spills = Some(spills),
             Note::Attached(()) => self.has_attachment = true,
@@ -176,16 +182,18 @@ impl Channel {
 
     /// Asks the agent what is growing, if the process has grown since it was last asked.
     pub fn consider_census(&mut self, now: Usage, room: Bytes, seconds: f64) {
-        let (at, before) = &self.last_census;
+        let (at, before, floor_before) = &self.last_census;
+        let Allocator { floor, peak, capacity } = self.allocator.unwrap_or_default();
         let memory = (before.memory * 0.08).min(room * 0.15).max(Bytes::mib(16));
         let more = |now: u64, before: u64, least: u64| now >= before + least.max(before / 6);
         let grown = now.memory >= before.memory + memory
+            || floor >= *floor_before + ((capacity - peak) * 0.04).max(Bytes::mib(8))
             || more(now.descriptors, before.descriptors, 12)
             || more(now.threads, before.threads, 12)
             || more(now.mappings, before.mappings, 1000);
         if grown && seconds - at >= self.censuses as f64 * CENSUS_BACKOFF {
             self.censuses += 1;
-            self.last_census = (seconds, now);
+            self.last_census = (seconds, now, floor);
             self.file.write_all_at(&self.censuses.to_ne_bytes(), CENSUSES_ASKED_AT).ok();
         }
     }

@@ -25,8 +25,9 @@ pub(in crate::rules) fn holder<'a>(
 
 /// Names the variable, the line that adds to it, and what to store instead.
 pub(in crate::rules) fn describe_holder(holder: &Holder, finding: Finding) -> Finding {
-    let Holder { name, items, holds, bytes, .. } = holder;
-    let size = if *bytes >= Bytes::mib(1) { format!(", {bytes}") } else { String::new() };
+    let Holder { name, items, holds, .. } = holder;
+    let bytes = holder.bytes + holder.gpu_bytes;
+    let size = if bytes >= Bytes::mib(1) { format!(", {bytes}") } else { String::new() };
     let (holds, fix) = if holds == DEEP_GRAPH {
         (
             format!(
@@ -60,19 +61,24 @@ pub(in crate::rules) fn describe_holder(holder: &Holder, finding: Finding) -> Fi
 }
 
 /// A variable that can account for a rise of this size: by its bytes, or by what its items hide.
-fn holder_of<'a>(case: &Case<'a>, amount: f64) -> Option<&'a Holder> {
+pub(in crate::rules) fn holder_of<'a>(case: &Case<'a>, amount: f64) -> Option<&'a Holder> {
     let plain =
         ["int", "float", "str", "bool", "bytes", "tuple", "list", "dict", "Tensor", "ndarray"];
     holder(case, |holder| holder.bytes.0 as f64 >= amount * 0.15)
-        .or_else(|| {
-            holder(case, |holder| {
-                holder.graph
-                    && (holder.rises > 1 || holder.holds != DEEP_GRAPH && holder.items >= 8)
-            })
-        })
+        .or_else(|| holder(case, keeps_graphs))
         .or_else(|| {
             holder(case, |holder| holder.rises > 1 && !plain.contains(&holder.holds.as_str()))
         })
+}
+
+/// The same for a rise in GPU memory.
+pub(in crate::rules) fn gpu_holder_of<'a>(case: &Case<'a>, amount: f64) -> Option<&'a Holder> {
+    holder(case, |holder| holder.gpu_bytes.0 as f64 >= amount * 0.15)
+        .or_else(|| holder(case, keeps_graphs))
+}
+
+fn keeps_graphs(holder: &Holder) -> bool {
+    holder.graph && (holder.rises > 1 || holder.holds != DEEP_GRAPH && holder.items >= 8)
 }
 
 /// A buffer that filled and then stayed full is not the cause of a later death.

@@ -5,7 +5,7 @@ mod outlier;
 mod too_big;
 mod workers;
 
-pub(super) use leak::{describe_holder, holder};
+pub(super) use leak::{describe_holder, gpu_holder_of, holder, holder_of};
 pub(super) use outlier::describe_outlier;
 pub(super) use workers::describe_queue;
 
