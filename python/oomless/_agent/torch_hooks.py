@@ -117,10 +117,14 @@ def report_gpu_peaks(channel: Channel, between_steps: bool = False) -> None:
         live, reserved = (stats[device][kind]["all"] for kind in kinds)
         # Asking the driver would make a context on an unused card, and could spoil a graph capture.
         if between_steps and live["current"] and not torch.cuda.is_current_stream_capturing():
-            capacity = _gpu_capacity(device, reserved["current"])
-            channel.note(
-                allocator={"floor": live["current"], "peak": live["peak"], "capacity": capacity}
-            )
+            pieces = stats[device]["inactive_split_bytes"]["all"]["peak"]
+            figures = {
+                "floor": live["current"],
+                "peak": live["peak"],
+                "slack": max(0, min(pieces, reserved["peak"] - live["peak"])),
+                "capacity": _gpu_capacity(device, reserved["current"]),
+            }
+            channel.note(allocator=figures)
 
 
 def _measure(batch: object) -> tuple[list[list[int]], int, int]:

@@ -51,8 +51,17 @@ pub struct Allocator {
     pub floor: Bytes,
     /// The most that they have held, since the start or since the job reset that figure.
     pub peak: Bytes,
+    /// The most that was reserved and lost between live tensors.
+    pub slack: Bytes,
     /// What the allocator could have: the card, less the context and other processes.
     pub capacity: Bytes,
+}
+
+impl Allocator {
+    /// What a step needs above the floor.
+    pub fn step(&self) -> Bytes {
+        self.peak + self.slack - self.floor
+    }
 }
 
 /// One moment of the job. Counters count from its start.

@@ -35,6 +35,10 @@ pub(super) fn allocator(case: &Case<'_>) -> Option<Finding> {
                 .or_else(|| leak(case, unexplained))
                 .unwrap_or(finding)
         }
+        // A leak's last request often fails among the pieces that the leak has left.
+        Cause::GpuFragmentation => {
+            leak(case, Finding { fixes: Vec::new(), ..finding.clone() }).unwrap_or(finding)
+        }
         _ => finding,
     })
 }
@@ -43,14 +47,14 @@ pub(super) fn allocator(case: &Case<'_>) -> Option<Finding> {
 fn leak(case: &Case<'_>, finding: Finding) -> Option<Finding> {
     let samples = &case.run?.samples;
     let last = samples.iter().rev().find_map(|sample| sample.allocator)?;
-    let room = last.capacity - (last.peak - last.floor);
+    let room = last.capacity - last.step();
     let rise = trend::rise(samples, room.0 as f64, |sample| {
         sample.allocator.unwrap_or_default().floor.0 as f64
     })?;
     let (rate, unit) = rise.rate();
     let finding = Finding { location: None, ..finding }
         .pattern(Pattern::Leak)
-        .because(format!("Between steps they rose {} a {unit}.", Bytes(rate as u64)));
+        .because(format!("Between steps, live tensors rose {} a {unit}.", Bytes(rate as u64)));
     Some(match patterns::gpu_holder_of(case, rise.amount) {
         Some(holder) => patterns::describe_holder(holder, finding),
         None => finding

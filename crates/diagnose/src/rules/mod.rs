@@ -137,7 +137,10 @@ fn finish(case: &Case<'_>, mut finding: Finding) -> Finding {
     let leaked_memory = finding.pattern == Some(Pattern::Leak)
         && matches!(
             finding.cause,
-            Cause::HostOomKill | Cause::HostAllocFailed | Cause::GpuCapacity
+            Cause::HostOomKill
+                | Cause::HostAllocFailed
+                | Cause::GpuCapacity
+                | Cause::GpuFragmentation
         );
     let finding =
         finding.headed(summary).because(echoes).at(case.location().filter(|_| !leaked_memory));

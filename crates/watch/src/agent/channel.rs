@@ -183,7 +183,7 @@ impl Channel {
     /// Asks the agent what is growing, if the process has grown since it was last asked.
     pub fn consider_census(&mut self, now: Usage, room: Bytes, seconds: f64) {
         let (at, before, floor_before) = &self.last_census;
-        let Allocator { floor, peak, capacity } = self.allocator.unwrap_or_default();
+        let Allocator { floor, peak, capacity, .. } = self.allocator.unwrap_or_default();
         let memory = (before.memory * 0.08).min(room * 0.15).max(Bytes::mib(16));
         let more = |now: u64, before: u64, least: u64| now >= before + least.max(before / 6);
         let grown = now.memory >= before.memory + memory

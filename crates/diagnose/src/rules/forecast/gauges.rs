@@ -115,7 +115,7 @@ fn allocator(samples: &[Sample]) -> Option<Gauge> {
     let mut earlier = samples.iter().rev().filter_map(|sample| sample.allocator);
     let is_current =
         earlier.find(|then| then.floor < now.floor * 0.8).is_none_or(|then| then.peak < now.peak);
-    let step = if is_current { now.peak - now.floor } else { Bytes(0) };
+    let step = if is_current { now.step() } else { Bytes(0) };
     Some(gpu(now.capacity, step, |sample| sample.allocator.unwrap_or_default().floor))
 }
 

@@ -208,8 +208,8 @@ fn rlimits_and_counts_are_forecast_too() {
 fn a_gpus_floor_must_leave_room_for_a_step() {
     let mut job = Job::with(Holder { gpu_bytes: mib(3000.0), ..Holder::default() });
     job.train(4000, |step| {
-        let (floor, peak) = (mib(1000.0 + step), mib(4000.0 + step));
-        let allocator = Some(Allocator { floor, peak, capacity: mib(8000.0) });
+        let (floor, peak) = (mib(1000.0 + step), mib(3800.0 + step));
+        let allocator = Some(Allocator { floor, peak, slack: mib(200.0), capacity: mib(8000.0) });
         Sample { allocator, ..holding(500.0) }
     });
     let line = job.foretold(0.0, 4000.0);
