@@ -229,7 +229,7 @@ class Census:
         kind = type(value)
         if base := _base(value):
             count = base.__len__(value)
-            if base is deque and deque.maxlen.__get__(value) is not None:  # type: ignore[attr-defined]
+            if base is deque and deque.maxlen.__get__(value) is not None:
                 self._caches.add(id(value))
             if base is not tuple:
                 self._count(path, value, count)
