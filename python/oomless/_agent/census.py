@@ -50,6 +50,10 @@ def _base(value: object) -> Any:
     return next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
 
 
+def _most_items(value: Any) -> int | None:
+    return vars(deque)["maxlen"].__get__(value) if _base(value) is deque else None
+
+
 def _is_data(value: object) -> bool:
     return type(value) in _BUFFERS or type(value).__name__ in ("Tensor", "ndarray")
 
@@ -229,7 +233,7 @@ class Census:
         kind = type(value)
         if base := _base(value):
             count = base.__len__(value)
-            if base is deque and deque.maxlen.__get__(value) is not None:
+            if _most_items(value) is not None:
                 self._caches.add(id(value))
             if base is not tuple:
                 self._count(path, value, count)
@@ -320,7 +324,9 @@ class Census:
         size = weight.bytes * items // max(count, 1) if weight else 0
         if before or len(self._before) < MOST_REMEMBERED:
             self._before[key] = items, size
-        if before and items < before[0]:
+        # A deque that has filled since the last census will grow no more.
+        filled = before and items > before[0] and _most_items(largest) == count
+        if before and (items < before[0] or filled):
             self._shrunk.append(path.name)
         elif before and weight and (items > before[0] or size > before[1] * 1.1):
             base = _base(largest)
