@@ -19,7 +19,7 @@ pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
 };
 pub use restart::{Death, PassedOver, Restart, Restarts};
-pub use sample::{GpuSample, Limits, Sample, Tally};
+pub use sample::{Allocator, GpuSample, Limits, Sample, Tally};
 pub use spill::{Spill, Spills};
 
 use crate::{Clue, InputError};
