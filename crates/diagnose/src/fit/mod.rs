@@ -10,7 +10,7 @@ pub use need::{Allowance, DeviceNeed, Overheads, Split};
 pub use remedies::Remedy;
 
 use crate::record::{DeviceUse, Guess, GuessKind, Process, Record, Rehearsal, Rehearsed};
-use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Report, explain_run};
+use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Pattern, Report, explain_run};
 
 /// A smaller rise in memory between steps is only a list of losses.
 const LEAST_LEAK: Bytes = Bytes::mib(1);
@@ -128,8 +128,14 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     };
     let at_most = fullest.filter(|_| is_whole).map(|device| device.needs_at_most_bytes);
     let usable = rehearsal.card.usable_bytes;
+    // No saving and no card outlasts a leak.
+    let leaks =
+        report.findings.first().is_some_and(|finding| finding.pattern == Some(Pattern::Leak))
+            || measured.any(|report| {
+                report.stopped && report.devices.iter().any(|device| leak(&device.floors).is_some())
+            });
     let remedies = match fullest {
-        Some(device) if fits == Some(false) && is_whole => {
+        Some(device) if fits == Some(false) && is_whole && !leaks => {
             remedies::ranked(measured, rehearsal, device)
         }
         _ => Vec::new(),
@@ -154,7 +160,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         needs_at_most_bytes: at_most,
         margin_bytes: at_most.map(|needed| usable.0 as i64 - needed.0 as i64),
         allowance_bytes: fullest.map(|device| device.allowance.total()),
-        cards_that_would_do: match is_whole {
+        cards_that_would_do: match is_whole && !leaks {
             true => need::cards_that_would_do(measured, &rehearsal.card, &devices),
             false => Vec::new(),
         },

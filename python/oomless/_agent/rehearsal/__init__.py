@@ -104,6 +104,7 @@ class Rehearsal:
         # A forked child of multiprocessing ends without running `atexit`.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
         with self._guarded():
+            private.load_nvrtc()
             Follower(self._mirrors, self._guesses, self._broke).install()
             if torch.distributed.is_available():
                 Collectives(self._messages, self._mirrors, self._stop_with_the_others).install()

@@ -1,5 +1,8 @@
 """Every private name of torch that a rehearsal uses."""
 
+import contextlib
+import ctypes
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -50,6 +53,12 @@ def overlook_the_card_in_cudnn() -> None:
             return look()
 
     module["_init"] = look_again
+
+
+def load_nvrtc() -> None:
+    """The null GPU can replace NVRTC's functions only if it is loaded before its first use."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libcaffe2_nvrtc.so"))
 
 
 def in_backward() -> bool:
