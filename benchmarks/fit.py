@@ -19,6 +19,8 @@ from workloads import WORKLOADS, Workload, lerobot, locate
 
 PROBE = Path(__file__).resolve().parent / "startup"
 ALLOWED_SECONDS = 3.0
+# Every workload fits this card.
+ROOMY = "H100"
 VERDICTS = ("oomless: fits", "oomless: it does not fit")
 
 
@@ -49,7 +51,7 @@ def measure(workload: Workload, card: str, gpus: int, runs: int) -> bool:
     command = locate(workload.command(gpus))
     bare = ["env", f"PYTHONPATH={PROBE}", *command]
     rounds = [
-        (*timed(card, gpus, bare, ("first batch",)), *timed(card, gpus, command, VERDICTS))
+        (*timed(ROOMY, gpus, bare, ("first batch",)), *timed(card, gpus, command, VERDICTS))
         for _ in range(runs)
     ]
     batch, step, verdict, report = map(statistics.median, zip(*rounds, strict=True))
@@ -68,7 +70,7 @@ def main() -> int:
 
     workloads = WORKLOADS + ([lerobot(shlex.split(options.lerobot))] if options.lerobot else [])
     chosen = [each for each in workloads if each.name in (options.names or [each.name])]
-    rows = [(each, "H100", options.gpus if each.distributed else 1) for each in chosen]
+    rows = [(each, ROOMY, options.gpus if each.distributed else 1) for each in chosen]
     rows += [(each, "RTX 2060", 1) for each in chosen if each.name == "hf-trainer"]
     print("| Workload | Card | First batch | First step | Verdict | Added | Whole report |")
     print("|---|---|---|---|---|---|---|")

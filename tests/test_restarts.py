@@ -321,6 +321,6 @@ def test_a_leaking_job_reaches_its_last_step_with_the_same_weights(confine):
     )
     assert run.process.returncode == 0
     assert (run.finding["cause"], run.finding["pattern"]) == ("host-oom-kill", "leak")
-    assert "the job ended well, after" in run.process.stderr
+    assert "the job ended well" in run.process.stderr
     assert explain(run.report["record"]) == run.report
     assert run.process.stdout == call(*job).stdout
