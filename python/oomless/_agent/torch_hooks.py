@@ -275,6 +275,9 @@ class Hooks:
         else:
             after_import("torch._dynamo.eval_frame", self._watch_for_compile)
 
+    def counts_steps_of(self, optimizer: object) -> bool:
+        return self._optimizer() is optimizer
+
     def _stepped(self, optimizer: object, _args: object, _kwargs: object) -> None:
         if is_dynamo_compiling():
             return

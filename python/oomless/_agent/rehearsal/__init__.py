@@ -9,7 +9,6 @@ import os
 import sys
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,12 +33,12 @@ from .progress import Progress
 from .weights import Undrawn
 
 
-def leave(status: int) -> NoReturn:
+def leave() -> NoReturn:
     """End now. An exception could be caught, and clean-up code would save checkpoints."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(status)
+    os._exit(0)
 
 
 class Rehearsal:
@@ -54,7 +53,6 @@ class Rehearsal:
         self._progress = Progress(plan["steps"], plan["may_go_on"])
         self._undrawn = Undrawn(plan["gpus"])
         self._mirrors, self._guesses, self._peaks = Mirrors(), Guesses(), Peaks()
-        self._first_optimizer: Callable[[], object] = lambda: None
         self._facts: dict[str, object] = {"architectures": private.architectures()}
         self._reported: object = None
         # The process that started CUDA. Its forks, such as DataLoader workers, report nothing.
@@ -64,7 +62,7 @@ class Rehearsal:
         progress, peaks = self._progress, self._peaks
         hooks.on_batch.append(progress.batch_seen)
         hooks.may_compile = False
-        register_optimizer_step_post_hook(self._stepped)
+        register_optimizer_step_post_hook(functools.partial(self._stepped, hooks))
         register_module_parameter_registration_hook(self._weight_made)
         register_module_buffer_registration_hook(lambda module, *_: peaks.module_seen(module))
         after(torch.nn.Module, "__setstate__", lambda _, module, *__: peaks.module_seen(module))
@@ -151,16 +149,15 @@ class Rehearsal:
         if self._progress.backward_ran():
             self._stop()
 
-    def _stepped(self, optimizer: Any, *_: object) -> None:
+    def _stepped(self, hooks: Hooks, optimizer: Any, *_: object) -> None:
         self._peaks.optimizer_seen(optimizer)
         self._progress.optimizer_stepped(optimizer)
-        if self._first_optimizer() is None:
-            self._first_optimizer = weakref.ref(optimizer)
+        if not self._progress.steps:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             if any(weight.itemsize < 4 for weight in weights):
                 self._facts["half_precision"] = True
             self._facts["sharded"] = any(map(private.is_sharded, weights))
-        if self._first_optimizer() is optimizer:
+        if hooks.counts_steps_of(optimizer):
             if self._owner == os.getpid():
                 with self._guarded():
                     self._peaks.stepped()
@@ -192,7 +189,7 @@ class Rehearsal:
         self._finish()
         self._report()
         self._at_exit()
-        leave(0)
+        leave()
 
     def _finish(self) -> None:
         if self._owner == os.getpid():
