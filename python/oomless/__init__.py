@@ -1,8 +1,25 @@
 """Keeps PyTorch training from dying of memory, and says why when it does.
 
-Importing this package never imports torch.
+Importing this package never imports torch. Each public name loads its module on first use.
 """
 
-from importlib.metadata import version
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__version__ = version("oomless")
+from oomless._native import __version__ as __version__
+
+_MODULES: dict[str, str] = {}
+
+__all__: list[str] = []
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'oomless' has no attribute {name!r}")
+        return getattr(import_module(f"oomless.{_MODULES[name]}"), name)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::Restart;
+use crate::record::{Allocation, Restart};
 use crate::{Bytes, Fit, Overflow};
 
 const REPORT_VERSION: u32 = 1;
@@ -209,6 +209,8 @@ pub struct Report {
     pub overflow: Option<Overflow>,
     pub peak_host_bytes: Option<Bytes>,
     pub gpu: GpuPeaks,
+    /// What held the most GPU memory at the peak or the death, largest first.
+    pub allocations: Vec<Allocation>,
     pub fits: Option<bool>,
     pub fit: Option<Fit>,
     /// Why there is no verdict.
@@ -234,6 +236,7 @@ impl Default for Report {
             overflow: None,
             peak_host_bytes: None,
             gpu: GpuPeaks::default(),
+            allocations: Vec::new(),
             fits: None,
             fit: None,
             reason: None,

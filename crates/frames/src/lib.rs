@@ -1,0 +1,1 @@
+//! Video frames and LeRobot batches in fixed memory.

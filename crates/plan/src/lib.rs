@@ -1,0 +1,1 @@
+//! Memory profiles, the packer, manifests and bucket tables.

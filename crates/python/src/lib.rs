@@ -1,0 +1,15 @@
+//! `oomless._native`: converts arguments and errors. The logic is in the other crates.
+
+mod size;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+
+    module.add_function(wrap_pyfunction!(size::parse_size, module)?)?;
+    module.add_function(wrap_pyfunction!(size::format_size, module)?)?;
+
+    Ok(())
+}
