@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING
 
 from oomless._native import __version__ as __version__
 
-_MODULES: dict[str, str] = {}
+if TYPE_CHECKING:
+    from oomless._native import Profile
 
-__all__: list[str] = []
+_MODULES: dict[str, str] = {
+    "Profile": "_native",
+}
+
+__all__: list[str] = [
+    "Profile",
+]
 
 
 def __dir__() -> list[str]:

@@ -1,1 +1,3 @@
 //! Memory profiles, the packer, manifests and bucket tables.
+
+pub mod profile;

@@ -1,5 +1,6 @@
 //! `oomless._native`: converts arguments and errors. The logic is in the other crates.
 
+mod profile;
 mod size;
 
 use pyo3::prelude::*;
@@ -10,6 +11,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add_function(wrap_pyfunction!(size::parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(size::format_size, module)?)?;
+
+    module.add_class::<profile::PyProfile>()?;
 
     Ok(())
 }
