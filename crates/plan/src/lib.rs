@@ -1,3 +1,4 @@
 //! Memory profiles, the packer, manifests and bucket tables.
 
+pub mod pack;
 pub mod profile;
