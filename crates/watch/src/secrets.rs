@@ -156,6 +156,7 @@ impl Secrets {
             }
             Event::Limits(_)
             | Event::Sample(_)
+            | Event::Timeline(_)
             | Event::Inventory(_)
             | Event::End(_)
             | Event::Rehearsal(_) => {}

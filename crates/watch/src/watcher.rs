@@ -159,6 +159,11 @@ impl<'a> Watcher<'a> {
                 Some(usage) => {
                     channel.process.ended = None;
                     channel.consider_census(usage, room, seconds);
+                    let (held, steps) = match channel.process.has_trained() {
+                        true => (usage.memory, channel.process.steps),
+                        false => (usage.own, sample.steps),
+                    };
+                    channel.unrecorded.add_host(held, steps, seconds);
                 }
                 // It may have written since it was read, so it is read once more.
                 None if channel.process.ended.is_none() => channel.process.ended = Some(seconds),
@@ -166,6 +171,10 @@ impl<'a> Watcher<'a> {
             }
             if std::mem::take(&mut channel.has_news) || due || usage.is_none() {
                 recorder.update(Event::Process(Box::new(channel.process.clone())));
+            }
+            let is_last = now || usage.is_none();
+            if let Some(new) = channel.unrecorded.take(channel.process.pid, seconds, is_last) {
+                recorder.update(Event::Timeline(new));
             }
             channel.process.ended.is_none_or(|ended| ended == seconds)
         });

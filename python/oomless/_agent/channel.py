@@ -1,7 +1,7 @@
 """A mapped file that the supervisor reads. Writing costs no system call and survives SIGKILL.
 
-crates/watch/src/agent/channel.rs reads this layout: five 64-bit counters, then two rings of JSON
-lines. Batches have a ring of their own, so that a fast loop cannot push out a rare note.
+crates/watch/src/agent/channel.rs reads this layout: six 64-bit counters, then three rings of JSON
+lines. Batches and readings have their own, so that a fast loop cannot push out a rare note.
 """
 
 import _thread
@@ -9,9 +9,12 @@ import json
 import mmap
 import os
 
-STEPS, CENSUSES_ASKED, NOTES_WRITTEN, BATCHES_WRITTEN, BATCHES = range(5)
-HEADER = 40
+STEPS, CENSUSES_ASKED, NOTES_WRITTEN, BATCHES_WRITTEN, BATCHES, READINGS_WRITTEN = range(6)
+HEADER = 48
 RING = 64 << 10
+# It holds the readings of the first steps, however fast they come.
+READINGS_RING = 128 << 10
+SIZE = HEADER + 2 * RING + READINGS_RING
 
 
 class Channel:
@@ -20,8 +23,8 @@ class Channel:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             # With every block written now, a disk that fills later cannot cause SIGBUS.
-            os.write(descriptor, bytes(HEADER + 2 * RING))
-            self._map = mmap.mmap(descriptor, HEADER + 2 * RING)
+            os.write(descriptor, bytes(SIZE))
+            self._map = mmap.mmap(descriptor, SIZE)
         except (OSError, ValueError):
             os.unlink(path)
             raise
@@ -47,13 +50,17 @@ class Channel:
         figures = self.counters[BATCHES], self.counters[STEPS], shapes, tensors, size
         self._append(BATCHES_WRITTEN, HEADER + RING, line % figures)
 
-    def _append(self, counter: int, ring: int, line: bytes) -> None:
+    def reading(self, **figures: object) -> None:
+        line = json.dumps(figures).encode() + b"\n"
+        self._append(READINGS_WRITTEN, HEADER + 2 * RING, line, READINGS_RING)
+
+    def _append(self, counter: int, ring: int, line: bytes, size: int = RING) -> None:
         if len(line) > RING // 2:
             return
         with self._lock:
             written = self.counters[counter]
-            at = written % RING
-            head = line[: RING - at]
+            at = written % size
+            head = line[: size - at]
             self._map[ring + at : ring + at + len(head)] = head
             if len(head) < len(line):
                 self._map[ring : ring + len(line) - len(head)] = line[len(head) :]

@@ -14,6 +14,7 @@ from multiprocessing.util import register_after_fork
 from . import torch_hooks
 from .channel import Channel
 from .monitor import Monitor
+from .readings import Readings
 from .versions import Versions
 
 LONGEST_TRACEBACK = 12_000
@@ -35,6 +36,7 @@ class Session:
         self._inherited: list[Channel | None] = []
         self._last_words: list[Callable[[], None]] = []
         self._hooks = torch_hooks.Hooks(self.channel)
+        self._readings = Readings(self.channel)
 
     def start(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
         self.channel()
@@ -50,6 +52,7 @@ class Session:
         # trains. A multiprocessing child is watched at once.
         register_after_fork(self, Session.channel)
         self._hooks.install(after_import)
+        self._readings.start(self._hooks)
         # A job that drops LD_PRELOAD has the variable and no library.
         if "OOMLESS_OVERFLOW" in os.environ:
             from .overflow import Overflow
@@ -123,4 +126,4 @@ class Session:
             self._versions.report(channel)
             for report in self._last_words:
                 report()
-            torch_hooks.report_gpu_peaks(channel)
+            self._readings.finish()

@@ -27,10 +27,6 @@ MOST_TRIES = 8
 # A module that is called faster than this is a cell in a loop, not the model.
 QUICK_CALL_SECONDS = 0.002
 DEEPEST_GRAPH = 20_000
-# GPU figures are read at steps 1, 2, 4 and so on, at the exit, and in between for one part in
-# this many of the job's time.
-GPU_PACE = 300
-LONGEST_GPU_PAUSE = 5.0
 # torch counts its own hooks up from zero.
 _HOOK_ID = -id(sys.modules[__name__])
 
@@ -97,6 +93,11 @@ def before_backward(hook: Callable[[], None]) -> None:
     after(torch.autograd, "_make_grads", lambda *_: hook())
 
 
+def in_backward() -> bool:
+    """Recomputation runs backward passes of its own, inside the job's."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def drop_cublas_workspaces() -> None:
     """No tensor holds them. Torch makes them again when they are next needed."""
     torch._C._cuda_clearCublasWorkspaces()
@@ -149,25 +150,19 @@ def _gpu_capacity(device: int, reserved: int) -> int:
     return int(min(free + reserved, total * fraction))
 
 
-def report_gpu_peaks(channel: Channel, between_steps: bool = False) -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
-        devices = range(torch.cuda.device_count())
-        stats = [torch.cuda.memory_stats_as_nested_dict(device) for device in devices]
-        kinds = ("allocated_bytes", "reserved_bytes")
-        peaks = {f"peak_{kind}": max(card[kind]["all"]["peak"] for card in stats) for kind in kinds}
-        channel.note(gpu=peaks)
-        device = max(devices, key=lambda device: stats[device]["allocated_bytes"]["all"]["current"])
-        live, reserved = (stats[device][kind]["all"] for kind in kinds)
-        # Asking the driver would make a context on an unused card, and could spoil a graph capture.
-        if between_steps and live["current"] and not torch.cuda.is_current_stream_capturing():
-            pieces = stats[device]["inactive_split_bytes"]["all"]["peak"]
-            figures = {
-                "floor": live["current"],
-                "peak": live["peak"],
-                "slack": max(0, min(pieces, reserved["peak"] - live["peak"])),
-                "capacity": _gpu_capacity(device, reserved["current"]),
-            }
-            channel.note(allocator=figures)
+def gpu_capacity(device: int, reserved: int) -> int | None:
+    """Only for a card in use: asking would make a context on another, and could spoil a capture."""
+    return None if torch.cuda.is_current_stream_capturing() else _gpu_capacity(device, reserved)
+
+
+def gpu_figures(device: int) -> Any:
+    """The allocator's own counters. The driver is not asked."""
+    return torch.cuda.memory_stats_as_nested_dict(device)
+
+
+def gpu_figures_of_all() -> list[Any]:
+    is_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call, unused-ignore]
+    return [*map(gpu_figures, range(torch.cuda.device_count()))] if is_started else []
 
 
 def _measure(batch: object) -> tuple[list[list[int]], int, int]:
@@ -237,7 +232,6 @@ class Hooks:
         self._optimizer: Callable[[], object] = lambda: None
         self._loaders: set[tuple[object, ...]] = set()
         self._step_has_batch = False
-        self._gpu_due = 0.0
         self._compiles = False
         self._tries = 0
         # The module that takes the step's batch, how often it has been called, and when last.
@@ -258,9 +252,13 @@ class Hooks:
         # The shapes of the last batch, if it was a plain row of tensors, and where it was sent.
         self._last: tuple[object, Channel] | None = None
         self._shapes: list[list[int]] = []
+        self._size = 0
         # These are told the shapes of every batch, and of every step of the first optimizer.
         self.on_batch: list[Callable[[list[list[int]]], None]] = []
         self.on_step: list[Callable[[], None]] = []
+        # These are told the address of each new loader, and of each batch's, with its bytes.
+        self.on_loader: list[Callable[[int], None]] = []
+        self.on_load: list[Callable[[int, int, list[list[int]]], None]] = []
         # In a rehearsal, torch.compile compiles nothing.
         self.may_compile = True
 
@@ -288,16 +286,12 @@ class Hooks:
             elif first is not optimizer:
                 return
             channel = self._channel()
-            steps = channel.counters[STEPS] = channel.counters[STEPS] + 1
+            channel.counters[STEPS] += 1
             for listener in self.on_step:
                 listener()
             if not self._step_has_batch:
                 self._await_model_input()
             self._step_has_batch = False
-            if (now := time.monotonic()) >= self._gpu_due or not steps & (steps - 1):
-                self._gpu_due, began = now + LONGEST_GPU_PAUSE, time.thread_time()
-                report_gpu_peaks(channel, between_steps=True)
-                self._gpu_due = min(self._gpu_due, now + (time.thread_time() - began) * GPU_PACE)
         except Exception:
             pass
 
@@ -312,7 +306,9 @@ class Hooks:
         self._channel().note(optimizer=facts)
         self._await_model_input()
 
-    def _loader_started(self, _result: None, _iterator: object, loader: Any, *_: object) -> None:
+    def _loader_started(self, _result: None, iterator: object, loader: Any, *_: object) -> None:
+        for listener in self.on_loader:
+            listener(id(iterator))
         # From here on, a module that is called may be one of the dataset's transforms.
         _global_forward_pre_hooks.pop(_HOOK_ID, None)
         facts = {
@@ -328,12 +324,15 @@ class Hooks:
             place = source.innermost_user_line(sys._getframe())
             self._channel().note(loader=facts | {"location": place and source.location(*place)})
 
-    def _batch_loaded(self, batch: object, _iterator: object) -> None:
-        if self._report(batch):
+    def _batch_loaded(self, batch: object, iterator: object) -> None:
+        if self._report(batch, id(iterator)):
             self._step_has_batch = True
 
-    def _report(self, batch: Any) -> bool:
-        """Return whether it has any tensor. A batch like the last is only counted."""
+    def _report(self, batch: Any, loader: int) -> bool:
+        """Return whether it has any tensor. A batch like the last is only counted.
+
+        With no loader, training and evaluation pass for two: whether gradients are on.
+        """
         channel, kind = self._channel(), type(batch)
         row = (
             batch.values() if kind is dict else batch if kind is list or kind is tuple else [batch]
@@ -345,11 +344,13 @@ class Hooks:
             shapes, tensors, size = _measure(batch)
             if not shapes:
                 return False
-            self._last, self._shapes = (outline, channel), shapes
+            self._last, self._shapes, self._size = (outline, channel), shapes, size
             channel.counters[BATCHES] += 1
             channel.batch(shapes, tensors, size)
         for listener in self.on_batch:
             listener(self._shapes)
+        for told in self.on_load:
+            told(loader, self._size, self._shapes)
         if _global_forward_pre_hooks:
             _global_forward_pre_hooks.pop(_HOOK_ID, None)
         return True
@@ -371,7 +372,7 @@ class Hooks:
             # Reading a shape would become part of a TorchScript trace.
             if self._tries < 0 or self._compiles or torch._C._get_tracing_state() or in_worker():
                 _global_forward_pre_hooks.pop(_HOOK_ID, None)
-            elif self._model in (None, id(module)) and self._report(inputs):
+            elif self._model in (None, id(module)) and self._report(inputs, torch.is_grad_enabled()):
                 (calls, last), now = self._calls, time.monotonic()
                 self._tries, self._model, self._calls = MOST_TRIES, id(module), (calls + 1, now)
                 # Evaluation and gradient accumulation call the model again before the next step.
@@ -386,6 +387,8 @@ class Hooks:
 
     def _compiling(self, *_: object) -> None:
         """torch.compile warns of global module hooks, and would trace into them."""
-        if self.may_compile:
+        if self.may_compile and not self._compiles:
             self._compiles = True
+            # It would compile the hook on a `backward` that a compiled function calls.
+            torch.autograd._make_grads = torch.compiler.disable(torch.autograd._make_grads)
             _global_forward_pre_hooks.pop(_HOOK_ID, None)

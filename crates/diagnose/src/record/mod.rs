@@ -8,6 +8,7 @@ mod rehearsal;
 mod restart;
 mod sample;
 mod spill;
+mod timeline;
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
@@ -21,6 +22,7 @@ pub use rehearsal::{
 pub use restart::{Death, PassedOver, Restart, Restarts};
 pub use sample::{Allocator, GpuSample, Limits, Sample, Tally};
 pub use spill::{Spill, Spills};
+pub use timeline::{Outline, Pair, Point, Timeline};
 
 use crate::{Clue, InputError};
 
@@ -77,6 +79,7 @@ pub enum Event {
     Limits(Limits),
     Sample(Sample),
     Process(Box<Process>),
+    Timeline(Timeline),
     Inventory(Inventory),
     Output(Vec<Clue>),
     Crashes(Vec<Clue>),
@@ -92,6 +95,7 @@ pub struct Record {
     pub samples: Vec<Sample>,
     /// The processes that the agent reached, by id.
     pub processes: BTreeMap<u32, Process>,
+    pub timelines: BTreeMap<u32, Timeline>,
     pub inventory: Inventory,
     /// Clues in what the job printed.
     pub output: Vec<Clue>,
@@ -150,6 +154,7 @@ impl Record {
                     self.forget_a_process();
                 }
             }
+            Event::Timeline(new) => self.extend_timeline(new),
             Event::Inventory(inventory) => self.inventory = inventory,
             Event::Output(clues) => self.output = clues,
             Event::Crashes(clues) => self.crashes = clues,
@@ -167,6 +172,7 @@ impl Record {
         std::iter::once(Event::Limits(self.limits.clone()))
             .chain(restarts.map(Event::Restarts))
             .chain(processes)
+            .chain(self.timelines.values().cloned().map(Event::Timeline))
             .chain(self.samples.iter().cloned().map(Event::Sample))
             .chain([
                 Event::Inventory(self.inventory.clone()),
@@ -191,6 +197,7 @@ impl Record {
         let mut last = self.clone();
         last.samples.retain(|sample| sample.seconds > start);
         last.processes.retain(|_, process| process.ended.is_none_or(|ended| ended > start));
+        last.timelines.retain(|pid, _| last.processes.contains_key(pid));
         // Until the new one trains, samples repeat the count of the one before.
         let stale = self
             .samples
@@ -237,6 +244,7 @@ impl Record {
             self.processes.values().min_by_key(|process| worth(process)).map(|process| process.pid)
         {
             self.processes.remove(&pid);
+            self.timelines.remove(&pid);
         }
     }
 }

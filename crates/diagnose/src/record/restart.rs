@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Outline;
 use crate::Finding;
 
 const MOST_RESTARTS: usize = 256;
@@ -13,16 +14,21 @@ pub struct Restarts {
     pub count: u32,
     /// Oldest first.
     pub latest: Vec<Restart>,
+    /// The memory of the attempts that those deaths ended.
+    pub outlines: Vec<Outline>,
     /// Why the last death was not followed by another attempt.
     pub refusal: Option<String>,
 }
 
 impl Restarts {
-    pub fn push(&mut self, mut restart: Restart) {
+    pub fn push(&mut self, mut restart: Restart, outline: Outline) {
         restart.passed_over.truncate(MOST_PASSED_OVER);
         self.count += 1;
         self.latest.push(restart);
         self.latest.drain(..self.latest.len().saturating_sub(MOST_RESTARTS));
+        self.outlines.push(outline);
+        self.outlines.drain(..self.outlines.len().saturating_sub(MOST_RESTARTS));
+        Outline::thin_all(&mut self.outlines);
     }
 }
 

@@ -12,10 +12,12 @@ use oomless_diagnose::record::{
 use oomless_diagnose::{Bytes, GpuPeaks, Location};
 use serde::Deserialize;
 
+use super::readings::{Reading, Unrecorded};
 use crate::probe::Usage;
 
-const HEADER: u64 = 40;
-const RING: u64 = 64 << 10;
+const HEADER: u64 = 48;
+/// The sizes of the rings of notes, batches and readings.
+const RINGS: [u64; 3] = [64 << 10, 64 << 10, 128 << 10];
 const CENSUSES_ASKED_AT: u64 = 8;
 const MOST_LOADERS: usize = 8;
 const MOST_HOLDERS: usize = 24;
@@ -41,7 +43,6 @@ enum Note {
         shrunk: Vec<String>,
     },
     Gpu(GpuPeaks),
-    Allocator(Allocator),
     Spills(Spills),
     /// The file beside the channel has a new report of the rehearsal.
     Attached(()),
@@ -54,10 +55,11 @@ enum Note {
 pub(crate) struct Channel {
     file: File,
     path: PathBuf,
-    /// How much of the notes and of the batches has been read.
-    read_to: [u64; 2],
+    /// How much of each ring has been read.
+    read_to: [u64; 3],
     pub process: Process,
     pub allocator: Option<Allocator>,
+    pub unrecorded: Unrecorded,
     /// It has news that should be recorded at once.
     pub has_news: bool,
     has_attachment: bool,
@@ -71,9 +73,10 @@ impl Channel {
         Ok(Self {
             file: File::options().read(true).write(true).open(&path)?,
             path,
-            read_to: [0; 2],
+            read_to: [0; 3],
             process: Process { pid, started, ..Process::default() },
             allocator: None,
+            unrecorded: Unrecorded::default(),
             has_news: false,
             has_attachment: false,
             censuses: 0,
@@ -94,6 +97,16 @@ impl Channel {
             }
         }
         self.process.batches.repeat_to(counter(4), counter(0));
+        for line in self.ring(2, counter(5)).split(|&byte| byte == b'\n') {
+            if let Ok(reading) = serde_json::from_slice::<Reading>(line) {
+                self.allocator = reading.allocator().or(self.allocator);
+                self.raise_peaks(GpuPeaks {
+                    peak_allocated_bytes: reading.gpu.map(|gpu| gpu.counter),
+                    peak_reserved_bytes: reading.gpu.map(|gpu| gpu.most_reserved),
+                });
+                self.unrecorded.add(reading, seconds);
+            }
+        }
         let notes = self.ring(0, counter(2));
         let notes =
             notes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
@@ -105,20 +118,28 @@ impl Channel {
         death
     }
 
+    /// The job may reset its own.
+    fn raise_peaks(&mut self, seen: GpuPeaks) {
+        let gpu = &mut self.process.gpu;
+        gpu.peak_allocated_bytes = gpu.peak_allocated_bytes.max(seen.peak_allocated_bytes);
+        gpu.peak_reserved_bytes = gpu.peak_reserved_bytes.max(seen.peak_reserved_bytes);
+    }
+
     fn attachment_name(&self) -> String {
         format!(".{}", self.path.file_name().unwrap_or_default().display())
     }
 
     /// The unread part of a ring. If the writer has lapped us, it starts with a broken line.
     fn ring(&mut self, index: usize, written: u64) -> Vec<u8> {
+        let size = RINGS[index];
         let from =
-            std::mem::replace(&mut self.read_to[index], written).max(written.saturating_sub(RING));
+            std::mem::replace(&mut self.read_to[index], written).max(written.saturating_sub(size));
         let mut bytes = vec![0; written.saturating_sub(from) as usize];
-        let start = HEADER + index as u64 * RING;
-        let before_wrap = bytes.len().min((RING - from % RING) as usize);
+        let start = HEADER + RINGS[..index].iter().sum::<u64>();
+        let before_wrap = bytes.len().min((size - from % size) as usize);
         let (head, tail) = bytes.split_at_mut(before_wrap);
         self.file
-            .read_exact_at(head, start + from % RING)
+            .read_exact_at(head, start + from % size)
             .and_then(|()| self.file.read_exact_at(tail, start))
             .ok();
         bytes
@@ -127,7 +148,7 @@ impl Channel {
     fn take(&mut self, note: Note, seconds: f64) -> Option<(f64, String)> {
         let process = &mut self.process;
         self.has_news |= match &note {
-            Note::Gpu(_) | Note::Allocator(_) | Note::Attached(()) | Note::Spills(_) => false,
+            Note::Gpu(_) | Note::Attached(()) | Note::Spills(_) => false,
             Note::Climbing(location) => {
                 process.climbing.as_ref().is_none_or(|place| place.location != *location)
             }
@@ -139,7 +160,6 @@ impl Channel {
                 (process.rank, process.base) = (rank, Some(base));
                 process.allocator_settings = allocator_settings;
             }
-            Note::Allocator(allocator) => self.allocator = Some(allocator),
             Note::Worker(()) => process.is_worker = true,
             Note::Spills(spills) => process.spills = Some(spills),
             Note::Attached(()) => self.has_attachment = true,
@@ -163,12 +183,7 @@ impl Channel {
                 }
                 holders.drain(..holders.len().saturating_sub(MOST_HOLDERS));
             }
-            // The job may reset its peaks.
-            Note::Gpu(GpuPeaks { peak_allocated_bytes, peak_reserved_bytes }) => {
-                let gpu = &mut process.gpu;
-                gpu.peak_allocated_bytes = gpu.peak_allocated_bytes.max(peak_allocated_bytes);
-                gpu.peak_reserved_bytes = gpu.peak_reserved_bytes.max(peak_reserved_bytes);
-            }
+            Note::Gpu(peaks) => self.raise_peaks(peaks),
             Note::Died { at, traceback } => {
                 let prefix = process.rank.map_or(String::new(), |rank| format!("[rank{rank}]: "));
                 return Some((

@@ -1,6 +1,7 @@
 //! Offers the Python agent to the job, and gathers what it reports.
 
 mod channel;
+mod readings;
 
 use std::collections::BTreeMap;
 use std::env;
@@ -36,6 +37,7 @@ const SOURCES: &[(&str, &str)] = &[
     source!("agent/", "channel.py"),
     source!("agent/", "monitor.py"),
     source!("agent/", "overflow.py"),
+    source!("agent/", "readings.py"),
     source!("agent/", "rehearsal/__init__.py"),
     source!("agent/", "rehearsal/collectives.py"),
     source!("agent/", "rehearsal/follower.py"),

@@ -17,6 +17,8 @@ const MOST_TALLIED: usize = 2048;
 pub(crate) struct Usage {
     /// Anonymous, swapped and shared pages, whoever else maps them.
     pub memory: Bytes,
+    /// For a fork, the pages that it no longer shares with its parent. Otherwise all of them.
+    pub own: Bytes,
     pub descriptors: u64,
     pub threads: u64,
     pub mappings: u64,
@@ -132,8 +134,10 @@ impl Member {
 
     pub fn usage(&self) -> Usage {
         let Self { descriptors, mappings, .. } = *self;
+        let memory = self.anonymous + self.shared;
         Usage {
-            memory: self.anonymous + self.shared,
+            memory,
+            own: if self.inherited.is_some() { self.private() } else { memory },
             descriptors,
             threads: self.stat.threads,
             mappings,

@@ -144,7 +144,7 @@ impl Series<'_> {
         let number = attempt.restarts.count + 1;
         tell(Turn::Restarting { number, restart: &restart, is_older, is_unchecked });
 
-        attempt.restarts.push(restart);
+        attempt.restarts.push(restart, finished.record.outline());
         attempt.has_spare = number < self.policy.restarts;
         attempt.header = Some(finished.record.header.clone());
         self.job.record = finished.stored.as_ref().ok().cloned().or(self.job.record.take());
