@@ -113,6 +113,7 @@ def test_torch_compile_gets_no_graph_break_recompile_or_warning():
         for step in range(8):
             model(torch.ones(2, 3)).sum().backward()
             optimizer.step() if step < 5 else compiled_step()
+        torch.compile(lambda x: (net(x) * 2).sum().backward(), backend=backend)(torch.ones(2, 3))
         print(graphs, dict(torch._dynamo.utils.counters["graph_break"]))
     """)
     result, plain = run("python", job), call("python", job)

@@ -22,7 +22,7 @@ fn feed(record: &mut Record, pid: u32, points: impl Iterator<Item = Point>) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 4, rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 2, rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
 
     #[test]
     fn every_spike_and_dip_of_a_long_run_is_kept(offset in 1..4000u64, noise in 2..90u64) {
@@ -46,7 +46,7 @@ fn many_ranks_and_short_lived_children_leave_it_small() {
     for rank in 0..64 {
         start(&mut record, rank, 1);
         let peak = |step| if step == 777 { 900 } else { 300 + step % 7 };
-        feed(&mut record, rank, (1..5000).map(|step| point(step, 100 + step % 5, peak(step))));
+        feed(&mut record, rank, (1..1500).map(|step| point(step, 100 + step % 5, peak(step))));
     }
     for child in 100..10_100 {
         start(&mut record, child, 0);

@@ -372,7 +372,9 @@ class Hooks:
             # Reading a shape would become part of a TorchScript trace.
             if self._tries < 0 or self._compiles or torch._C._get_tracing_state() or in_worker():
                 _global_forward_pre_hooks.pop(_HOOK_ID, None)
-            elif self._model in (None, id(module)) and self._report(inputs, torch.is_grad_enabled()):
+            elif self._model in (None, id(module)) and self._report(
+                inputs, torch.is_grad_enabled()
+            ):
                 (calls, last), now = self._calls, time.monotonic()
                 self._tries, self._model, self._calls = MOST_TRIES, id(module), (calls + 1, now)
                 # Evaluation and gradient accumulation call the model again before the next step.
