@@ -10,13 +10,16 @@ from oomless._native import __version__ as __version__
 
 if TYPE_CHECKING:
     from oomless._native import Profile
+    from oomless.video import read_frames
 
 _MODULES: dict[str, str] = {
     "Profile": "_native",
+    "read_frames": "video",
 }
 
 __all__: list[str] = [
     "Profile",
+    "read_frames",
 ]
 
 

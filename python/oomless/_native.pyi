@@ -1,9 +1,22 @@
 from os import PathLike
 
+import numpy as np
+from numpy.typing import NDArray
+
 __version__: str
 
 def parse_size(size: str | float) -> int: ...
 def format_size(bytes: int) -> str: ...
+def load_ffmpeg(library: str) -> None: ...
+def read_frames(
+    path: str,
+    indices: list[int] | None,
+    timestamps: list[float] | None,
+    nearest: bool,
+    resize: tuple[int, int] | None,
+    threads: int | None,
+    channels_last: bool,
+) -> NDArray[np.uint8]: ...
 
 class Profile:
     def __new__(cls, json: str) -> Profile: ...

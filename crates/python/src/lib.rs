@@ -2,6 +2,7 @@
 
 mod profile;
 mod size;
+mod video;
 
 use pyo3::prelude::*;
 
@@ -11,6 +12,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add_function(wrap_pyfunction!(size::parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(size::format_size, module)?)?;
+
+    module.add_function(wrap_pyfunction!(video::load_ffmpeg, module)?)?;
+    module.add_function(wrap_pyfunction!(video::read_frames, module)?)?;
 
     module.add_class::<profile::PyProfile>()?;
 
