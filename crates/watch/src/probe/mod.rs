@@ -3,46 +3,18 @@
 //! Processes end and cgroups vanish while they are read, so a file that cannot be read is unknown,
 //! never an error.
 
-mod cgroup;
 mod gpu;
 mod member;
 mod sampler;
 mod tree;
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use oomless_diagnose::Bytes;
+use oomless_cgroup::{field, kib, read, read_number};
 
 pub(crate) use member::Usage;
 pub(crate) use sampler::Sampler;
 pub(crate) use tree::{Stat, Tree};
-
-fn read(path: impl AsRef<Path>) -> Option<String> {
-    // These files claim to be empty. Without room to start with, they take many small reads.
-    let mut bytes = Vec::with_capacity(4096);
-    File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
-    Some(
-        String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
-    )
-}
-
-fn read_number(path: impl AsRef<Path>) -> Option<u64> {
-    read(path)?.trim().parse().ok()
-}
-
-/// The number on the line that starts with `key`, in a file of `key value` or `key: value` lines.
-fn field(text: &str, key: &str) -> Option<u64> {
-    let values = text.lines().filter_map(|line| line.strip_prefix(key)?.strip_prefix([' ', ':']));
-    values.filter_map(|value| value.split_ascii_whitespace().next()).next()?.parse().ok()
-}
-
-fn kib(text: &str, key: &str) -> Bytes {
-    Bytes::kib(field(text, key).unwrap_or(0))
-}
 
 /// Spaces out a costly measurement, so that it takes a fixed share of the time.
 #[derive(Clone, Copy, Default)]

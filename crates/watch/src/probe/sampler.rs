@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::process;
 
+use oomless_cgroup::Cgroups;
 use oomless_diagnose::Bytes;
 use oomless_diagnose::record::{Inventory, Limits, Sample, Tally};
 
-use super::cgroup::Cgroups;
 use super::gpu::Gpus;
 use super::member::{Member, Usage};
 use super::{Pace, Stat, Tree, field, kib, read, read_number};

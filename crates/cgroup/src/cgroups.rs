@@ -57,7 +57,7 @@ impl Branch {
 
 /// Where to read a process's cgroup figures.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Cgroups {
+pub struct Cgroups {
     /// The tightest memory limit, and the `memory.stat` of the cgroup that has it.
     pub memory: Option<(Bytes, PathBuf)>,
     /// The tightest `pids.max`, and its cgroup.
