@@ -27,3 +27,9 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, struc
   list[1] = (struct process){1, 70 * GIB};
   return 0;
 }
+
+/* It is older than any card that torch has kernels for. */
+int nvmlDeviceGetCudaComputeCapability(void *device, int *major, int *minor) {
+  *major = 3, *minor = 5;
+  return 0;
+}

@@ -1,5 +1,7 @@
 //! The `oomless` command.
 
+#[cfg(target_os = "linux")]
+mod doctor;
 mod explain;
 #[cfg(target_os = "linux")]
 mod fit;
@@ -30,6 +32,9 @@ enum Verb {
     Fit(fit::Fit),
     /// Explain a death after the fact, from a log or a run record.
     Explain(explain::Explain),
+    /// Check this machine and Python environment. Exits 0 if sound, 1 if not, 2 if unsure.
+    #[cfg(target_os = "linux")]
+    Doctor(doctor::Doctor),
 }
 
 fn main() -> ExitCode {
@@ -41,5 +46,7 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Verb::Fit(fit) => fit.execute(),
         Verb::Explain(explain) => explain.execute(),
+        #[cfg(target_os = "linux")]
+        Verb::Doctor(doctor) => doctor.execute(),
     }
 }

@@ -108,6 +108,17 @@ fn nearest(wanted: &str) -> Vec<String> {
     ranked.iter().take(SUGGESTIONS).map(|(_, row)| row.card().label).collect()
 }
 
+/// Whether a torch that was built for these, such as `sm_80` and `compute_90`, runs on a card.
+pub(crate) fn has_kernels(architectures: &[String], capability: (u32, u32)) -> bool {
+    let runs = |architecture: &String| {
+        let (kind, number) = architecture.split_once('_')?;
+        let number: u32 = number.trim_end_matches(char::is_alphabetic).parse().ok()?;
+        let built = (number / 10, number % 10);
+        Some(built <= capability && (kind == "compute" || built.0 == capability.0))
+    };
+    architectures.iter().any(|each| runs(each) == Some(true))
+}
+
 /// Device name, model, form, GB as sold, usable MiB, compute capability and multiprocessors.
 struct Row(&'static str, &'static str, &'static str, u32, u64, (u32, u32), u32);
 

@@ -4,6 +4,7 @@
 
 mod bytes;
 mod cards;
+mod checkup;
 mod clue;
 mod fit;
 mod input;
@@ -16,6 +17,7 @@ mod rules;
 
 pub use bytes::{Bytes, SizeError};
 pub use cards::{Card, CardError};
+pub use checkup::{EXERCISED, Suspicion, explain_checkup};
 pub use clue::{Clue, GpuOom, Phase, Weight};
 pub use fit::{Allowance, DeviceNeed, Fit, Overheads, Remedy, Split, ran_out_of_gpu_memory};
 pub use input::{Evidence, InputError};

@@ -114,6 +114,9 @@ pub struct Finding {
     pub figures: BTreeMap<Cow<'static, str>, Option<u64>>,
     pub evidence: Vec<String>,
     pub fixes: Vec<String>,
+    /// Those of the fixes that are whole commands for a shell.
+    #[serde(default)]
+    pub commands: Vec<String>,
     /// Where the evidence is thin: what is missing, and how to get it.
     pub to_settle: Option<String>,
     /// It ended an earlier attempt, and the job was restarted.
@@ -133,6 +136,7 @@ impl Finding {
             figures: ["requested_bytes", "capacity_bytes"].map(|name| (name.into(), None)).into(),
             evidence: Vec::new(),
             fixes: Vec::new(),
+            commands: Vec::new(),
             to_settle: None,
             survived: false,
         }
@@ -160,6 +164,19 @@ impl Finding {
 
     pub(crate) fn fix_if(mut self, fix: Option<String>) -> Self {
         self.fixes.extend(fix);
+        self
+    }
+
+    pub(crate) fn mend(mut self, command: impl Into<String>) -> Self {
+        let command = command.into();
+        self.commands.push(command.clone());
+        self.fix(command)
+    }
+
+    /// Adds the fixes of another.
+    pub(crate) fn fix_all(mut self, other: Self) -> Self {
+        self.fixes.extend(other.fixes);
+        self.commands.extend(other.commands);
         self
     }
 
@@ -219,6 +236,9 @@ pub struct Report {
     /// Best first.
     pub findings: Vec<Finding>,
     pub ruled_out: Vec<String>,
+    /// What `doctor` found no fault in, and what was not there for it to check.
+    pub checked: Vec<String>,
+    pub not_there: Vec<String>,
     /// Where the run record is.
     pub record: Option<String>,
 }
@@ -243,6 +263,8 @@ impl Default for Report {
             assumptions: Vec::new(),
             findings: Vec::new(),
             ruled_out: Vec::new(),
+            checked: Vec::new(),
+            not_there: Vec::new(),
             record: None,
         }
     }

@@ -26,7 +26,7 @@ use crate::restarts::Attempt;
 use crate::sandbox::SandboxError;
 use crate::signals::Signals;
 use crate::watcher::Watcher;
-use crate::{leftovers, overflow};
+use crate::{doctor, leftovers, overflow, recorder};
 
 /// A command to run.
 #[derive(Clone, Debug, Default)]
@@ -100,6 +100,7 @@ impl Job {
         notify: &(impl Fn(Notice<'_>) + Sync),
     ) -> Result<Finished, StartError> {
         let mut signals = Signals::block()?;
+        let is_rehearsal = stage.is_some();
         self.attempt.remedies.set_descriptor_limit();
         // Orphans stay in our tree. Where that is refused, they are only not followed.
         prctl::set_child_subreaper(true).ok();
@@ -196,7 +197,12 @@ impl Job {
                 Err(io::Error::other("watching failed")),
             )
         };
-        let (record, stored) = watched.unwrap_or_else(unwatched);
+        let (mut record, mut stored) = watched.unwrap_or_else(unwatched);
+        // A rehearsed job's packages may run only inside its sandbox.
+        if !is_rehearsal && let Some(event) = doctor::after_death(self, &record, &mut signals) {
+            stored = stored.and_then(|path| recorder::add_to(path, &event));
+            record.apply(event);
+        }
         Ok(Finished {
             status,
             record,

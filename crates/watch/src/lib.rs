@@ -9,6 +9,7 @@
 mod agent;
 mod checkpoints;
 mod companion;
+pub mod doctor;
 mod job;
 mod leftovers;
 mod output;

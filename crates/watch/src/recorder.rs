@@ -114,7 +114,11 @@ impl Recorder {
             Event::Output(clues) => *clues == record.output,
             Event::Crashes(clues) => *clues == record.crashes,
             Event::Restarts(restarts) => *restarts == record.restarts,
-            Event::Sample(_) | Event::Timeline(_) | Event::End(_) | Event::Rehearsal(_) => false,
+            Event::Sample(_)
+            | Event::Timeline(_)
+            | Event::End(_)
+            | Event::Rehearsal(_)
+            | Event::Checkup(_) => false,
         };
         if !is_known {
             self.append(event);

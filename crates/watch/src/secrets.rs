@@ -154,6 +154,18 @@ impl Secrets {
                     process.climbing.as_mut().and_then(|place| place.location.code.as_mut()),
                 );
             }
+            Event::Checkup(checkup) => {
+                for package in &mut checkup.packages {
+                    let loads = package.libraries.iter_mut().flat_map(|library| &mut library.trial);
+                    for trial in loads.chain(&mut package.trial) {
+                        texts.extend(&mut trial.error);
+                        for clue in &mut trial.clues {
+                            clue.location = None;
+                            texts.push(&mut clue.quote);
+                        }
+                    }
+                }
+            }
             Event::Limits(_)
             | Event::Sample(_)
             | Event::Timeline(_)

@@ -1,5 +1,7 @@
-"""The versions of torch and of the native packages that must match it."""
+"""The versions of torch and of the native packages that must match it, and where they come from."""
 
+import contextlib
+import os
 import sys
 
 from .channel import Channel
@@ -10,6 +12,8 @@ PACKAGES = (
     *("mmcv", "detectron2", "torch_scatter", "torch_sparse", "pytorch3d", "spconv"),
     *("av", "decord", "cv2"),
 )
+# These choose the libraries that a package loads.
+LOADER_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
 class Versions:
@@ -26,3 +30,16 @@ class Versions:
         if versions != self._reported:
             self._reported = versions
             channel.note(versions=versions)
+            # The working folder may have been deleted.
+            with contextlib.suppress(OSError):
+                channel.note(interpreter=_interpreter())
+
+
+def _interpreter() -> dict[str, object]:
+    """What it takes to load the job's packages again after its death. This is never stored."""
+    return {
+        "executable": sys.executable,
+        "folder": os.getcwd(),
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
+        "variables": {name: os.environ[name] for name in LOADER_VARIABLES if name in os.environ},
+    }

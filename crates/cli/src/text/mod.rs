@@ -1,5 +1,7 @@
 //! The report as terminal text: one screen, the answer first.
 
+#[cfg(target_os = "linux")]
+pub mod doctor;
 mod fit;
 mod overflow;
 pub mod restarts;
@@ -166,7 +168,14 @@ impl Page {
         self.headline(style, &format!("{}{hedge}", finding.summary));
         self.evidence(finding);
         self.0.push('\n');
-        self.rows("Fix", &finding.fixes);
+        let mut label = "Fix";
+        for fix in &finding.fixes {
+            // A command stays on one line, so that it can be copied.
+            match finding.commands.contains(fix) {
+                true => self.unwrapped(std::mem::take(&mut label), &inert(fix)),
+                false => self.row(std::mem::take(&mut label), fix),
+            }
+        }
         if let Some(to_settle) = &finding.to_settle {
             self.row("Unknown", to_settle);
         }

@@ -9,6 +9,7 @@ use serde::Serialize;
 pub use need::{Allowance, DeviceNeed, Overheads, Split};
 pub use remedies::Remedy;
 
+use crate::cards::has_kernels;
 use crate::record::{DeviceUse, Guess, GuessKind, Process, Record, Rehearsal, Rehearsed};
 use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Pattern, Report, explain_run};
 
@@ -69,14 +70,7 @@ impl<'a> Pass<'a> {
 
     /// Whether its torch can run on a card. With no report, nothing speaks against that.
     fn has_kernels_for(self, card: &Card) -> bool {
-        let runs = |architecture: &String| {
-            let (kind, number) = architecture.split_once('_')?;
-            let number: u32 = number.trim_end_matches(char::is_alphabetic).parse().ok()?;
-            let built = (number / 10, number % 10);
-            Some(built <= card.capability && (kind == "compute" || built.0 == card.capability.0))
-        };
-        self.reports()
-            .all(|report| report.architectures.iter().any(|each| runs(each) == Some(true)))
+        self.reports().all(|report| has_kernels(&report.architectures, card.capability))
     }
 }
 

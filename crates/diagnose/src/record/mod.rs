@@ -3,6 +3,7 @@
 //! On disk it is one JSON event to a line. Each event adds a sample or replaces one part of the
 //! record, so any whole lines at the start of a file are a record too.
 
+mod checkup;
 mod process;
 mod rehearsal;
 mod restart;
@@ -15,6 +16,10 @@ use std::io::{BufRead, BufReader, Read};
 
 use serde::{Deserialize, Serialize};
 
+pub use checkup::{
+    Checkup, DecoderThreads, Driver, Ending, Gpu, Interpreter, Library, Machine, Package, Python,
+    Stage, Trial,
+};
 pub use process::{Batch, Batches, Holder, Loader, Optimizer, Place, Process};
 pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,
@@ -86,6 +91,7 @@ pub enum Event {
     End(End),
     Rehearsal(Box<Rehearsal>),
     Restarts(Restarts),
+    Checkup(Box<Checkup>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -105,6 +111,8 @@ pub struct Record {
     pub end: Option<End>,
     pub rehearsal: Option<Rehearsal>,
     pub restarts: Restarts,
+    /// The job's packages, if its death gave reason to check them.
+    pub checkup: Option<Checkup>,
     /// Its writer still holds the file's lock. This is not stored.
     pub is_live: bool,
 }
@@ -161,6 +169,7 @@ impl Record {
             Event::End(end) => self.end = Some(end),
             Event::Rehearsal(rehearsal) => self.rehearsal = Some(*rehearsal),
             Event::Restarts(restarts) => self.restarts = restarts,
+            Event::Checkup(checkup) => self.checkup = Some(*checkup),
         }
     }
 
@@ -181,6 +190,7 @@ impl Record {
             ])
             .chain(self.end.clone().map(Event::End))
             .chain(self.rehearsal.clone().map(Box::new).map(Event::Rehearsal))
+            .chain(self.checkup.clone().map(Box::new).map(Event::Checkup))
     }
 
     /// Where a script ran one training after another: the part from the start of the last.

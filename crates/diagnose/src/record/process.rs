@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Rehearsed, Spills};
+use super::{Interpreter, Rehearsed, Spills};
 use crate::{Bytes, GpuPeaks, Location};
 
 const RECENT_BATCHES: usize = 48;
@@ -22,6 +22,8 @@ pub struct Process {
     pub declined: Option<String>,
     /// Python, torch and the native extensions that were imported.
     pub versions: BTreeMap<String, String>,
+    #[serde(skip)]
+    pub interpreter: Option<Interpreter>,
     pub allocator_settings: Option<String>,
     /// Its anonymous memory once torch was imported.
     pub base: Option<Bytes>,

@@ -3,7 +3,7 @@
 use crate::Weight::{Direct, Echo, Error, Hint, Launcher, Lost, Poison};
 use crate::{Cause, Clue};
 
-pub(super) fn find(clues: &[Clue]) -> Option<&Clue> {
+pub(crate) fn find(clues: &[Clue]) -> Option<&Clue> {
     // Each stretch ends where training went on. The last one holds the death.
     let mut stretches = clues.split_inclusive(|clue| clue.survived).rev();
     if went_on(clues) {

@@ -2,6 +2,7 @@
 
 use super::case::{Case, ending, peak, queued, rose_lately};
 use super::{host, patterns, trend};
+use crate::checkup::{self, death};
 use crate::record::{Holder, Record, Sample, Tally};
 use crate::{Bytes, Cause, Confidence, Finding, Pattern};
 
@@ -137,7 +138,20 @@ pub(super) fn decoder(case: &Case<'_>) -> Option<Finding> {
     }
     let finding = case.finding(Cause::DecoderExhaustion).because(refused);
     let finding = match case.run {
-        Some(run) => thread_count(run).describe(case, run, finding),
+        Some(run) => {
+            let count = thread_count(run);
+            // No PyAV can stop the threads of a decoder that the job keeps open.
+            let is_kept = patterns::holder(case, count.holds).is_some_and(|it| it.rises >= 2);
+            let leak = checkup::decoder::leak(&death::checkup(run)).filter(|_| !is_kept);
+            let finding = count.describe(case, run, finding);
+            match leak {
+                Some((sentence, command)) => Finding { fixes: Vec::new(), ..finding }
+                    .pattern(Pattern::Leak)
+                    .because(sentence)
+                    .mend(command),
+                None => finding,
+            }
+        }
         None => finding.unsure(
             Confidence::Medium,
             "A rising `ps -o nlwp PID` would confirm it. `oomless run --` before the command counts the threads.",

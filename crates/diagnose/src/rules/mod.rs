@@ -3,7 +3,7 @@
 //! Trust goes to the kernel's counters first, then limits, then step history, then output.
 
 mod case;
-mod first_failure;
+pub(crate) mod first_failure;
 mod forecast;
 mod gpu;
 mod host;
@@ -31,6 +31,7 @@ const RULES: &[Rule] = &[
     limits::threads,
     limits::descriptors,
     limits::shared_memory,
+    other::faulty_package,
     other::mismatch,
     host::refused,
     host::killed,
@@ -51,6 +52,11 @@ pub fn explain_log(clues: &[Clue]) -> Report {
             .to_owned()
     });
     Report { reason, ..report }
+}
+
+/// The message that a run's failure began with.
+pub(crate) fn first_clue(run: &Record) -> Option<&Clue> {
+    Case::of_run(run).clue
 }
 
 pub fn explain_run(run: &Record) -> Report {

@@ -2,6 +2,8 @@
 
 use super::case::{Case, ending, peak};
 use super::host;
+use crate::checkup::death::{self, Sign};
+use crate::record::Record;
 use crate::{Cause, Confidence, Finding, Weight};
 
 pub(super) const MATCH_VERSIONS: &str = "check that each native extension was built for this torch, torchcodec first, and reinstall the one that was not";
@@ -14,27 +16,50 @@ pub(super) fn versions(case: &Case<'_>) -> Option<String> {
     (!listed.is_empty()).then(|| format!("Loaded: {}.", listed.join(", ")))
 }
 
+/// A sentence on the RAM that was free at the death. `None` if it was short.
+fn ram_was_free(run: &Record) -> Option<String> {
+    let (used, limit) = (peak(ending(run), |sample| sample.used), run.limits.memory());
+    let job = peak(&run.samples, |sample| sample.total());
+    (host::rlimit_reached(run, None).is_none() && used.of(limit) < 0.9).then(|| {
+        let spare = limit - used;
+        format!(
+            "RAM was free: the job peaked at {job}, with {spare} to spare. So the size was garbage."
+        )
+    })
+}
+
+/// The job died as a mismatch would make it, and one of its packages fails `doctor`'s checks.
+pub(super) fn faulty_package(case: &Case<'_>) -> Option<Finding> {
+    let run = case.run?;
+    let culprit = death::culprit(run)?;
+    let garbage = match Sign::of(run)? {
+        // In the stack of a faulty package, it is that package's doing however full RAM was.
+        Sign::BadAlloc if case.says(Cause::AbiMismatch).is_none() => Some(ram_was_free(run)?),
+        Sign::BadAlloc => ram_was_free(run),
+        _ => None,
+    };
+    let said = case.clue.map(|clue| format!("It said: {}", clue.quote));
+    let evidence = said.into_iter().chain(garbage).chain(culprit.evidence.clone()).collect();
+    Some(Finding { evidence, ..culprit }.because(versions(case)))
+}
+
 /// An extension says that it does not match, or asks for memory that makes no sense.
 pub(super) fn mismatch(case: &Case<'_>) -> Option<Finding> {
     let clue = case.clue?;
+    let is_cleared = |name: &str| case.run.is_some_and(|run| death::is_cleared(run, name));
     let in_stack =
         case.run.and_then(|run| run.crashes.iter().find_map(|clue| clue.package.as_deref()));
     let loaded = case.processes().any(|process| process.versions.contains_key("torchcodec"));
-    let package = clue.package.as_deref().or(in_stack).or(loaded.then_some("torchcodec"));
-    let spare = case.run.filter(|run| host::rlimit_reached(run, None).is_none()).and_then(|run| {
-        let used = peak(ending(run), |sample| sample.used);
-        (used.of(run.limits.memory()) < 0.9)
-            .then(|| (peak(&run.samples, |sample| sample.total()), run.limits.memory() - used))
-    });
-    let garbage = clue.sign.starts_with("bad-alloc") && package.is_some() && spare.is_some();
-    if clue.cause != Cause::AbiMismatch && !garbage {
+    let usual = (loaded && !is_cleared("torchcodec")).then_some("torchcodec");
+    let package = clue.package.as_deref().or(in_stack).or(usual);
+    let garbage = case.run.filter(|_| clue.sign.starts_with("bad-alloc") && package.is_some());
+    let garbage = garbage.and_then(ram_was_free);
+    if clue.cause != Cause::AbiMismatch && garbage.is_none() {
         return None;
     }
     let finding = case
         .finding(Cause::AbiMismatch)
-        .because(spare.filter(|_| garbage).map(|(job, spare)| {
-            format!("RAM was free: the job peaked at {job}, with {spare} to spare. So the size was garbage.")
-        }))
+        .because(garbage)
         .because(versions(case))
         .fix(match package {
             Some(package) => format!("install the {package} that was built for this torch and CUDA, or rebuild it here with pip install --no-build-isolation --no-cache-dir"),
@@ -42,10 +67,14 @@ pub(super) fn mismatch(case: &Case<'_>) -> Option<Finding> {
         });
     let suspect = package.unwrap_or("the extension");
     Some(match clue.weight {
-        Weight::Direct => finding,
+        Weight::Direct => finding.fix("`oomless doctor`, in the job's environment, checks torch against its extensions and the card"),
+        _ if is_cleared(suspect) => finding.unsure(
+            Confidence::Low,
+            format!("{suspect} passed its trial after the death, so the file that it was reading may be damaged."),
+        ),
         _ => finding.unsure(
             Confidence::Medium,
-            format!("Compare `pip list | grep torch` with the versions that {suspect} supports."),
+            format!("`oomless doctor`, in the job's environment, checks {suspect} against torch."),
         ),
     })
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use oomless_diagnose::record::{
-    Allocator, Batch, Holder, Loader, Optimizer, Place, Process, Spills,
+    Allocator, Batch, Holder, Interpreter, Loader, Optimizer, Place, Process, Spills,
 };
 use oomless_diagnose::{Bytes, GpuPeaks, Location};
 use serde::Deserialize;
@@ -35,6 +35,7 @@ enum Note {
     },
     Worker(()),
     Versions(BTreeMap<String, String>),
+    Interpreter(Interpreter),
     Optimizer(Optimizer),
     Loader(Loader),
     Climbing(Location),
@@ -164,6 +165,7 @@ impl Channel {
             Note::Spills(spills) => process.spills = Some(spills),
             Note::Attached(()) => self.has_attachment = true,
             Note::Versions(versions) => process.versions = versions,
+            Note::Interpreter(interpreter) => process.interpreter = Some(interpreter),
             Note::Optimizer(optimizer) => {
                 let both = process.optimizer.take().into_iter().chain([optimizer]);
                 process.optimizer = both.max_by_key(|optimizer| optimizer.weights);

@@ -2,19 +2,22 @@
 //!
 //! It has a thread of its own: NVML takes seconds to start on some machines, and can hang.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
 use oomless_diagnose::Bytes;
-use oomless_diagnose::record::GpuSample;
+use oomless_diagnose::record::{Driver, Gpu, GpuSample};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A command that ends sooner does not pay for starting NVML.
 const DELAY: Duration = Duration::from_millis(300);
+const LONGEST_NAME: usize = 256;
 
+#[derive(Default)]
 struct Card {
     sample: GpuSample,
     processes: Vec<(u32, Bytes)>,
@@ -29,8 +32,7 @@ impl Gpus {
         let shared = Arc::downgrade(&latest);
         let poll = move || {
             thread::sleep(DELAY);
-            // Only the driver's development package has the name without the version.
-            let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()?;
+            let nvml = open().ok()?;
             loop {
                 let cards =
                     (0..nvml.device_count().ok()?).filter_map(|index| card(&nvml, index)).collect();
@@ -54,6 +56,48 @@ impl Gpus {
             .map(|card| GpuSample { job: ids_match.then(|| held(card)), ..card.sample.clone() })
             .collect()
     }
+}
+
+fn open() -> Result<Nvml, NvmlError> {
+    // Only the driver's development package has the name without the version.
+    Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
+}
+
+/// Starts asking what the cards are and who is on them. The result waits that long for the answer.
+pub(crate) fn ask_the_driver() -> impl FnOnce(Duration) -> Driver {
+    let (tell, told) = mpsc::channel();
+    let ask = move || {
+        tell.send(match open().and_then(|nvml| describe(&nvml)) {
+            Ok(driver) => driver,
+            Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => Driver::Absent,
+            Err(error) => Driver::Failed(error.to_string()),
+        })
+    };
+    thread::Builder::new().spawn(ask).ok();
+    move |patience| told.recv_timeout(patience).unwrap_or(Driver::Failed("no answer".into()))
+}
+
+fn describe(nvml: &Nvml) -> Result<Driver, NvmlError> {
+    let gpu = |index| {
+        let (device, card) = (nvml.device_by_index(index).ok()?, card(nvml, index));
+        // A card that shares the host's memory has no figures of its own.
+        let Card { sample, mut processes } = card.unwrap_or_default();
+        processes.sort_by_key(|&(_, held)| std::cmp::Reverse(held));
+        let named = |(pid, held)| (pid, nvml.sys_process_name(pid, LONGEST_NAME).ok(), held);
+        let capability = device.cuda_compute_capability().ok();
+        Some(Gpu {
+            index,
+            name: device.name().ok(),
+            uuid: device.uuid().ok(),
+            capability: capability.map(|it| (it.major as u32, it.minor as u32)),
+            capacity: sample.capacity,
+            used: sample.used,
+            processes: processes.into_iter().map(named).collect(),
+        })
+    };
+    let cuda = nvml.sys_cuda_driver_version().ok().map(nvml_wrapper::cuda_driver_version_major);
+    let gpus = (0..nvml.device_count()?).filter_map(gpu).collect();
+    Ok(Driver::Answered { cuda: cuda.map(|major| major as u32), gpus })
 }
 
 fn card(nvml: &Nvml, index: u32) -> Option<Card> {

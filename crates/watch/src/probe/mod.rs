@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use oomless_cgroup::{field, kib, read, read_number};
 
+pub(crate) use gpu::ask_the_driver;
 pub(crate) use member::Usage;
 pub(crate) use sampler::Sampler;
 pub(crate) use tree::{Stat, Tree};
@@ -43,6 +44,12 @@ pub(crate) fn room(tree: &Tree) -> oomless_diagnose::Bytes {
     let mut sampler = Sampler::new(tree.clone(), false);
     let used = sampler.sample(0.0, false).used;
     sampler.limits.memory() - used
+}
+
+/// The most threads that the kernel allows on the whole machine.
+pub(crate) fn kernel_tasks() -> Option<u64> {
+    let limits = ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"];
+    limits.into_iter().filter_map(read_number).min()
 }
 
 /// The driver lists its cards here, which is quicker to ask than NVML.
