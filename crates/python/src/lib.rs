@@ -1,6 +1,7 @@
 //! `oomless._native`: converts arguments and errors. The logic is in the other crates.
 
 mod profile;
+mod profiler;
 mod size;
 mod video;
 
@@ -17,6 +18,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(video::read_frames, module)?)?;
 
     module.add_class::<profile::PyProfile>()?;
+    module.add_class::<profiler::PyProfiler>()?;
 
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 
-use oomless_plan::profile::{Profile, ProfileError};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use oomless_plan::profile::{MadeFor, Profile, ProfileError};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
@@ -20,6 +20,7 @@ pub fn raise(error: ProfileError) -> PyErr {
         ProfileError::Read { source, .. } | ProfileError::Write { source, .. } => {
             io::Error::new(source.kind(), error.to_string()).into()
         }
+        ProfileError::Untrusted(_) => PyRuntimeError::new_err(error.to_string()),
         _ => PyValueError::new_err(error.to_string()),
     }
 }
@@ -76,6 +77,32 @@ impl PyProfile {
     #[getter]
     fn dims<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         self.0.dims().iter().map(|dim| (&dim.name, dim.largest)).into_py_dict(py)
+    }
+
+    /// What was profiled. With anything else, the profile is wrong.
+    #[getter]
+    fn made_for<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let MadeFor { device, device_name, torch, model, optimizer, precision, accumulates } =
+            self.0.made_for();
+        let facts = [
+            ("device", device),
+            ("device_name", device_name),
+            ("torch", torch),
+            ("model", model),
+            ("optimizer", optimizer),
+            ("precision", precision),
+        ];
+        let facts = facts.into_py_dict(py)?;
+        facts.set_item("accumulates", accumulates)?;
+        Ok(facts)
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("<Profile of {}, dims={}>", self.0.made_for().model, self.dims(py)?))
     }
 
     /// Bytes of live tensors at the peak of a step on a batch padded to these lengths. It errs high.

@@ -1,15 +1,22 @@
 //! A training step's peak memory, as a function of its batch size and padded lengths.
 
 mod file;
+mod formula;
+mod learn;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use formula::Formula;
+pub use learn::{Event, Lengths, Outcome, Profiler, Shape, Trace};
+
 pub const MAX_DIMS: usize = 3;
 
 /// `max_batch` answers no more than this, however little an example needs.
 pub const MAX_BATCH: u32 = 1 << 24;
+const FIRST_GUESS: u32 = 128;
+const MOST_SECANTS: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProfileError {
@@ -19,6 +26,9 @@ pub enum ProfileError {
     Write { path: PathBuf, source: std::io::Error },
     #[error("{0}")]
     Invalid(String),
+    /// Profiling ran, and has no answer that can be relied on.
+    #[error("{0}")]
+    Untrusted(String),
 }
 
 /// A length that memory depends on.
@@ -46,10 +56,12 @@ pub struct MadeFor {
     pub model: String,
     pub optimizer: String,
     pub precision: String,
+    /// Gradients are kept through the next batch's passes.
+    pub accumulates: bool,
 }
 
 /// `bytes` times the batch size and each length, raised to their powers.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Term {
     pub bytes: f64,
     pub batch: u8,
@@ -66,15 +78,32 @@ impl Term {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
+    #[serde(default)]
     made_for: MadeFor,
     dims: Vec<Dim>,
-    terms: Vec<Term>,
+    formula: Formula,
+}
+
+/// Why these cannot be a profile's dimensions.
+fn check_dims(dims: &[Dim]) -> Result<(), ProfileError> {
+    let fault = |(at, Dim { name, largest }): (usize, &Dim)| match name.as_str() {
+        "" | "batch" | "budget" => Some(format!("a dimension cannot be named {name:?}")),
+        _ if dims[..at].iter().any(|dim| dim.name == *name) => {
+            Some(format!("two dimensions are named {name:?}"))
+        }
+        _ => (*largest == 0).then(|| format!("the largest length of {name:?} must be at least 1")),
+    };
+    let fault = match dims.len() {
+        1..=MAX_DIMS => dims.iter().enumerate().find_map(fault),
+        count => Some(format!("a profile has 1 to {MAX_DIMS} dimensions, not {count}")),
+    };
+    fault.map_or(Ok(()), |fault| Err(ProfileError::Invalid(fault)))
 }
 
 impl Profile {
-    /// A profile whose peak is the sum of `terms`. The batch's power is 0 or 1, and a length's at most 3.
+    /// A profile whose peak is the sum of `terms`.
     pub fn from_terms(dims: Vec<Dim>, terms: &[Term]) -> Result<Self, ProfileError> {
-        Self { made_for: MadeFor::default(), dims, terms: terms.to_vec() }.checked()
+        Self { made_for: MadeFor::default(), dims, formula: Formula::of_terms(terms) }.checked()
     }
 
     #[must_use]
@@ -83,19 +112,11 @@ impl Profile {
     }
 
     fn checked(self) -> Result<Self, ProfileError> {
-        if !(1..=MAX_DIMS).contains(&self.dims.len()) {
-            return Err(ProfileError::Invalid(format!("a profile has 1 to {MAX_DIMS} dimensions")));
+        check_dims(&self.dims)?;
+        match self.formula.fault() {
+            Some(fault) => Err(ProfileError::Invalid(format!("the formula is wrong: {fault}"))),
+            None => Ok(self),
         }
-        if self
-            .terms
-            .iter()
-            .any(|term| !(term.bytes >= 0.0 && term.bytes.is_finite()) || term.batch > 1)
-        {
-            return Err(ProfileError::Invalid(
-                "a term is negative, or not linear in the batch size".into(),
-            ));
-        }
-        Ok(self)
     }
 
     pub fn dims(&self) -> &[Dim] {
@@ -111,26 +132,34 @@ impl Profile {
         self.dims.iter().zip(lengths).all(|(dim, &length)| length <= dim.largest)
     }
 
-    /// Bytes of live tensors at the step's peak, erring high. `lengths` are padded, in the order of `dims`.
-    ///
-    /// It never falls when the batch or a length rises.
+    /// Bytes of live tensors at the step's peak, erring high. `lengths` are padded, in the order of
+    /// `dims`. It never falls when the batch or a length rises.
     pub fn peak(&self, batch: u32, lengths: &[u32]) -> u64 {
-        let size = |term: &Term| {
-            let each = lengths
-                .iter()
-                .zip(term.lengths)
-                .map(|(&length, power)| f64::from(length).powi(power.into()));
-            term.bytes * f64::from(batch).powi(term.batch.into()) * each.product::<f64>()
-        };
-        self.terms.iter().map(size).sum::<f64>().ceil() as u64
+        self.formula.at(batch, lengths).ceil() as u64
     }
 
-    /// The largest batch whose `peak` is within `budget`, or 0. Nothing is set aside for fragmentation.
+    /// The largest batch whose `peak` is within `budget`, or 0. Nothing is set aside for
+    /// fragmentation.
     pub fn max_batch(&self, budget: u64, lengths: &[u32]) -> u32 {
-        let (mut fits, mut fails) = (0, MAX_BATCH + 1);
-        while fails - fits > 1 {
-            let batch = fits.midpoint(fails);
-            *(if self.peak(batch, lengths) <= budget { &mut fits } else { &mut fails }) = batch;
+        let at = |batch: u32| (batch, self.peak(batch, lengths));
+        let (mut older, mut newer) = (at(1), at(FIRST_GUESS));
+        if older.1 > budget {
+            return 0;
+        }
+        let (mut fits, mut fails) = (1, MAX_BATCH + 1);
+        // The peak is nearly a straight line in the batch size, so secants find it in a few tries.
+        for tries in 0.. {
+            *(if newer.1 <= budget { &mut fits } else { &mut fails }) = newer.0;
+            if fails - fits == 1 {
+                break;
+            }
+            let slope =
+                (newer.1 as f64 - older.1 as f64) / (f64::from(newer.0) - f64::from(older.0));
+            let guess = match tries < MOST_SECANTS && slope > 0.0 {
+                true => (f64::from(newer.0) + (budget as f64 - newer.1 as f64) / slope) as u32,
+                false => fits.midpoint(fails),
+            };
+            (older, newer) = (newer, at(guess.clamp(fits + 1, fails - 1)));
         }
         fits
     }

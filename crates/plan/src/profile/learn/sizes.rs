@@ -1,0 +1,100 @@
+//! Gives each series of sizes a formula: an exact one where there is one.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use super::super::formula::{Node, Scaled};
+use super::Shape;
+use super::exact::{Exact, reduced};
+use super::regress::Terms;
+use super::table::{Series, Table};
+
+/// Looking for new axes is slow, so it is done for this many kinds of tensor, the weightiest.
+const MOST_SEARCHES: usize = 48;
+
+pub(super) struct Sizes {
+    pub table: Table,
+    terms: Terms,
+    /// By the series without its common factor.
+    known: HashMap<Series, Scaled>,
+    /// The exact ones as they were given, the weightiest first.
+    exact: Vec<Scaled>,
+    sums: HashMap<Series, Vec<Scaled>>,
+}
+
+fn largest(series: &Series) -> u64 {
+    series.iter().map(|&(_, size)| size).max().unwrap_or(0)
+}
+
+fn rescaled(formula: Scaled, series: &Series, reduced: &Series) -> Scaled {
+    Scaled(formula.0 * (largest(series) / largest(reduced).max(1)) as f64, formula.1)
+}
+
+impl Sizes {
+    pub fn new<'a>(
+        shapes: &[Shape],
+        dims: usize,
+        has_loop: bool,
+        all: impl Iterator<Item = &'a Series>,
+    ) -> Self {
+        let mut weights = BTreeMap::<&Series, u64>::new();
+        all.for_each(|series| *weights.entry(series).or_default() += largest(series));
+        let mut kinds = BTreeMap::<Series, u64>::new();
+        weights
+            .iter()
+            .for_each(|(series, weight)| *kinds.entry(reduced(series)).or_default() += weight);
+        let mut kinds: Vec<_> = kinds.into_iter().collect();
+        kinds.sort_by_key(|(series, weight)| (Reverse(series.len()), Reverse(*weight)));
+
+        let (mut table, mut finder) = (Table::new(shapes), Exact::new(dims));
+        let mut known = HashMap::new();
+        // An axis may be made from one that a later tensor shows.
+        for _ in 0..2 {
+            let mut failures = 0;
+            kinds.retain(|(series, _)| {
+                let found = finder.find(&mut table, series, failures < MOST_SEARCHES / 2);
+                failures += usize::from(found.is_none());
+                known.extend(found.map(|found| (series.clone(), found)));
+                found.is_none()
+            });
+        }
+        let mut weights: Vec<_> = weights.into_iter().collect();
+        weights.sort_by_key(|&(_, weight)| Reverse(weight));
+        let exact = weights.into_iter().filter_map(|(series, _)| {
+            let reduced = reduced(series);
+            known.get(&reduced).map(|&formula| rescaled(formula, series, &reduced))
+        });
+        let exact = exact.collect();
+        let terms = Terms::new(&mut table, dims, &finder.products, has_loop);
+        Self { table, terms, known, exact, sums: HashMap::new() }
+    }
+
+    /// The formula of a series that `new` was given.
+    pub fn of(&mut self, series: &Series) -> Scaled {
+        let reduced = reduced(series);
+        if let Some(&formula) = self.known.get(&reduced) {
+            return rescaled(formula, series, &reduced);
+        }
+        // A tensor that only a few probes had is most often a copy of another.
+        let is_same = |other: &&Scaled| {
+            series
+                .iter()
+                .all(|&(probe, size)| other.0 * self.table.at(probe, other.1) == size as f64)
+        };
+        if let Some(&same) = self.exact.iter().find(is_same) {
+            return same;
+        }
+        match &self.sum(series)[..] {
+            &[only] => only,
+            terms => Scaled(1.0, self.table.add(Node::Sum(terms.to_vec()))),
+        }
+    }
+
+    /// Terms whose sum covers any series.
+    pub fn sum(&mut self, series: &Series) -> Vec<Scaled> {
+        if !self.sums.contains_key(series) {
+            self.sums.insert(series.clone(), self.terms.fit(&self.table, series));
+        }
+        self.sums[series].clone()
+    }
+}
