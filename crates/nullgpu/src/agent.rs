@@ -34,6 +34,11 @@ extern "C" fn nullgpu_usage(ordinal: i32, out: Out<Usage>) -> i32 {
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn nullgpu_lower_peak(ordinal: i32, peak: u64) {
+    Device::at(ordinal).inspect(|device| device.lower_peak(peak));
+}
+
 /// Returns -1 if there has been none since the last call.
 #[unsafe(no_mangle)]
 extern "C" fn nullgpu_take_reduction() -> i32 {

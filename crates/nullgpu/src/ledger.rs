@@ -163,6 +163,11 @@ impl Device {
         PAGES.get(self.0).map_or(0, Page::used)
     }
 
+    /// Forgets all above `peak`, but for what is held now.
+    pub fn lower_peak(self, peak: u64) {
+        PAGES.get(self.0).inspect(|page| page.peak.store(peak.max(page.used()), SeqCst));
+    }
+
     pub fn free(self) -> u64 {
         CARD.memory.saturating_sub(self.used())
     }

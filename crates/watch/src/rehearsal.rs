@@ -8,6 +8,7 @@ use std::{env, fs, io};
 
 use oomless_diagnose::record::{Event, Isolation, Rehearsal, Unlimited};
 use oomless_diagnose::{Bytes, Card, Overheads, ran_out_of_gpu_memory};
+use oomless_plan::profile::Offers;
 
 use crate::job::{Finished, Job, Notice, StartError, prepend};
 use crate::recorder;
@@ -85,8 +86,9 @@ impl Job {
 pub(crate) struct Stage {
     plan: Plan,
     limit: Bytes,
-    /// The list of unanswered calls is held open, since it must outlast the agent's folder.
-    running: Option<(Sandbox, fs::File)>,
+    /// The lists of unanswered calls and of saved profiles are held open, since they must outlast
+    /// the agent's folder.
+    running: Option<(Sandbox, fs::File, fs::File)>,
     unanswered: Vec<String>,
     isolation: Isolation,
 }
@@ -108,9 +110,12 @@ impl Stage {
     /// The command, confined and on the null GPU. `folder` is the agent's.
     pub fn command(&mut self, argv: &[OsString], folder: &Path) -> Result<Command, StartError> {
         let unanswered = self.unpack(folder).map_err(StartError::NoFolder)?;
+        let offers = folder.join("profiles");
+        let profiles = fs::File::create_new(&offers).map_err(StartError::NoFolder)?;
         let sandbox = Sandbox::new(&self.plan.openings, folder)?;
         let mut command = sandbox.command(argv);
-        self.running = Some((sandbox, unanswered));
+        self.running = Some((sandbox, unanswered, profiles));
+        command.env(Offers::VARIABLE, offers);
 
         let libraries = folder.join("nullgpu");
         prepend(&mut command, "LD_PRELOAD", libraries.join(DRIVER));
@@ -157,8 +162,9 @@ impl Stage {
 
     /// Call this when all of the job's processes have gone.
     pub fn finish(&mut self) {
-        let Some((sandbox, unanswered)) = self.running.take() else { return };
-        self.isolation = sandbox.outcome();
+        let Some((sandbox, unanswered, profiles)) = self.running.take() else { return };
+        let profiles = if self.is_unseen() { Offers::default() } else { Offers::read(profiles) };
+        self.isolation = sandbox.outcome(profiles);
         for name in io::read_to_string(unanswered).unwrap_or_default().lines() {
             if self.unanswered.len() < MOST_UNANSWERED && !self.unanswered.iter().any(|x| x == name)
             {

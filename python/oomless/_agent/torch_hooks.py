@@ -1,10 +1,11 @@
 """Everything that touches torch in a watched job, and so every use of its private names."""
 
+import contextlib
 import functools
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -82,6 +83,11 @@ def is_bounded(value: object) -> bool:
 
 def in_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
+
+
+def while_profiling(aside: Callable[[], Any]) -> None:
+    """`oomless.profile` runs its steps inside this context. It cannot import the agent."""
+    vars(sys).setdefault("oomless_asides", []).append(aside)
 
 
 def when_cuda_starts(call: Callable[[], None]) -> None:
@@ -264,6 +270,7 @@ class Hooks:
 
     def install(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
         register_optimizer_step_post_hook(self._stepped)
+        while_profiling(self.aside)
         after(torch.optim.Optimizer, "__init__", self._optimizer_made)
         after(_BaseDataLoaderIter, "__init__", self._loader_started)
         after(_BaseDataLoaderIter, "__next__", self._batch_loaded)
@@ -272,6 +279,16 @@ class Hooks:
             self._watch_for_compile()
         else:
             after_import("torch._dynamo.eval_frame", self._watch_for_compile)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """The dummy batches of `oomless.profile` are not the job's. It skips step hooks itself."""
+        was_waiting = _global_forward_pre_hooks.pop(_HOOK_ID, None)
+        try:
+            yield
+        finally:
+            if was_waiting:
+                self._await_model_input()
 
     def counts_steps_of(self, optimizer: object) -> bool:
         return self._optimizer() is optimizer

@@ -41,7 +41,7 @@ pub(super) fn render(page: &mut Page, report: &Report, fit: &Fit) {
         page.0.push('\n');
     }
     let used = fit.devices.first().filter(|device| device.peak_allocated_bytes > Bytes(0));
-    if let Some(device) = used {
+    if let Some(device) = used.filter(|_| !fit.only_profiled || report.fits != Some(true)) {
         peak(page, fit, device);
     }
     if let Some(finding) = report.findings.first() {
@@ -70,6 +70,9 @@ fn headline(page: &mut Page, report: &Report, fit: &Fit) {
     let card = if fit.has_kernels { card } else { format!("{card} (given a torch built for it)") };
     let spare = usable - fit.needs_at_most_bytes.unwrap_or(usable);
     match report.fits {
+        Some(true) if fit.only_profiled => {
+            page.headline(FITS, &format!("made a profile on {card}"))
+        }
         Some(true) if report.overflow.is_some() => {
             page.headline(FITS, &format!("fits {card}, but only by spilling into host memory"))
         }

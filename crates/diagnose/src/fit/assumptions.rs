@@ -26,6 +26,10 @@ pub(super) fn all(
             rehearsal.card.label
         ),
     );
+    note(
+        fit.only_profiled,
+        "It made a profile and did not train, so training's peak was not seen.",
+    );
     let unused = rehearsal.gpus as usize - fit.devices.len().min(rehearsal.gpus as usize);
     note(
         unused > 0 && !fit.devices.is_empty(),
@@ -121,7 +125,10 @@ pub(super) fn of_a_guess(guess: &Guess) -> String {
 }
 
 pub(super) fn of_the_sandbox(isolation: &Isolation, findings: &[Finding]) -> Vec<String> {
-    let mut notes = Vec::new();
+    let kept = isolation.kept_profiles.iter().map(|path| format!("Its profile was kept: {path}."));
+    let lost =
+        isolation.lost_profiles.iter().map(|why| format!("Its profile was not kept: {why}."));
+    let mut notes: Vec<_> = lost.chain(kept).collect();
     let Isolation { discarded_files: count, some_discarded: some, .. } = isolation;
     let more =
         if *count > some.len() as u64 { format!(" ({count} in all)") } else { String::new() };

@@ -23,6 +23,8 @@ pub struct Fit {
     pub gpus: u32,
     /// It fitted as far as it went, but that was not far enough to be sure.
     pub so_far: bool,
+    /// The script made a profile and did not train, so there are no figures for training.
+    pub only_profiled: bool,
     /// Some shape was taken at its worst case.
     pub worst_case: bool,
     /// The job's torch can run on the real card.
@@ -66,6 +68,10 @@ impl<'a> Pass<'a> {
 
     fn steps(self) -> u64 {
         self.0.iter().map(|process| process.steps).max().unwrap_or(0)
+    }
+
+    fn only_profiled(self) -> bool {
+        self.steps() == 0 && self.any(|report| report.profiled)
     }
 
     /// Whether its torch can run on a card. With no report, nothing speaks against that.
@@ -118,7 +124,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     let fullest = devices.first();
     let is_whole = match &rehearsal.unlimited {
         Some(again) => again.ended_well && doubt.is_none(),
-        None => !ran_out && doubt.is_none(),
+        None => !ran_out && doubt.is_none() && !first.only_profiled(),
     };
     let at_most = fullest.filter(|_| is_whole).map(|device| device.needs_at_most_bytes);
     let usable = rehearsal.card.usable_bytes;
@@ -150,6 +156,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
         card: rehearsal.card.clone(),
         gpus: rehearsal.gpus,
         so_far: so_far.is_some(),
+        only_profiled: first.only_profiled(),
         needs_at_least_bytes: fullest.map(|device| device.needs_at_least_bytes),
         needs_at_most_bytes: at_most,
         margin_bytes: at_most.map(|needed| usable.0 as i64 - needed.0 as i64),
@@ -258,7 +265,7 @@ fn no_evidence(
          That takes Python 3.10 or later, with PYTHONPATH kept and no -I, -E or -S."
     } else if pass.devices().all(|device| device.allocated == Bytes(0)) {
         "The script never used CUDA. Check that it moves its model to \"cuda\"."
-    } else if pass.steps() == 0 {
+    } else if pass.steps() == 0 && !pass.only_profiled() {
         "The script never took a step with a torch.optim optimizer, so training's peak was not seen."
     } else {
         return None;

@@ -29,6 +29,10 @@ pub struct Isolation {
     pub some_discarded: Vec<String>,
     /// It tried to reach another machine, or a server on this one that is not its own.
     pub wanted_network: bool,
+    /// The profiles that it saved and that were let out.
+    pub kept_profiles: Vec<String>,
+    /// Why each of the others was not.
+    pub lost_profiles: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +60,8 @@ pub struct Rehearsed {
     pub awaits_an_optimizer: bool,
     /// The weights that an optimizer has, and has had no gradient for.
     pub idle_weights: Bytes,
+    /// It ran `oomless.profile`, whose steps are in none of these figures.
+    pub profiled: bool,
     pub compiled: bool,
     pub half_precision: bool,
     pub recomputes: bool,

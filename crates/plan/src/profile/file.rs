@@ -1,12 +1,13 @@
 //! A profile as JSON.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::PermissionDenied;
 use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Profile, ProfileError};
+use super::{Profile, ProfileError, offers};
 
 const VERSION: u64 = 1;
 /// A profile is some tens of KiB.
@@ -59,8 +60,14 @@ impl Profile {
         parsed.map_err(|why| ProfileError::Invalid(format!("{} is {why}", path.display())))
     }
 
+    /// In a rehearsal's sandbox, the file is also written outside, when the rehearsal ends.
     pub fn save(&self, path: &Path) -> Result<(), ProfileError> {
-        fs::write(path, self.to_json())
-            .map_err(|source| ProfileError::Write { path: path.into(), source })
+        let written = fs::write(path, self.to_json());
+        // A sandbox with no scratch layer denies every write.
+        let may_leave = written.as_ref().err().is_none_or(|why| why.kind() == PermissionDenied);
+        match may_leave && offers::offer(self, path).is_some() {
+            true => Ok(()),
+            false => written.map_err(|source| ProfileError::Write { path: path.into(), source }),
+        }
     }
 }

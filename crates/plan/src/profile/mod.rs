@@ -3,6 +3,7 @@
 mod file;
 mod formula;
 mod learn;
+mod offers;
 
 use std::path::PathBuf;
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use formula::Formula;
 pub use learn::{Event, Lengths, Outcome, Profiler, Shape, Trace};
+pub use offers::Offers;
 
 pub const MAX_DIMS: usize = 3;
 

@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::{env, io};
 
 use oomless_diagnose::record::Isolation;
+use oomless_plan::profile::Offers;
 
 use entry::Entry;
 use gate::{Files, Gate, Moves, Policy, Sockets};
@@ -95,18 +96,29 @@ impl Sandbox {
         command
     }
 
-    /// Call this after the job has ended.
-    pub fn outcome(&self) -> Isolation {
-        let changed = match &self.namespaces {
+    /// Call this after the job has ended. It lets out the `profiles` that the job still had.
+    pub fn outcome(&self, profiles: Offers) -> Isolation {
+        let mut changed = match &self.namespaces {
             Some(namespaces) => namespaces.changed(),
             None => self.gate.as_ref().map(Gate::denied).unwrap_or_default(),
         };
+        let (mut kept_profiles, mut lost_profiles) = (Vec::new(), Vec::new());
+        changed.retain(|path| {
+            match profiles.accept(path) {
+                Some(Ok(())) => kept_profiles.push(path.display().to_string()),
+                Some(Err(error)) => lost_profiles.push(error.to_string()),
+                None => return true,
+            }
+            false
+        });
         let (discarded_files, some_discarded) = discarded::summary(changed, &self.current_folder);
         Isolation {
             writes_denied: self.namespaces.is_none(),
             discarded_files,
             some_discarded: some_discarded.iter().map(|path| path.display().to_string()).collect(),
             wanted_network: self.gate.as_ref().is_some_and(Gate::wanted_network),
+            kept_profiles,
+            lost_profiles,
         }
     }
 }

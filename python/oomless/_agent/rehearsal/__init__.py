@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import source
 from ..channel import Channel
-from ..torch_hooks import Hooks, after, when_cuda_starts
+from ..torch_hooks import Hooks, after, when_cuda_starts, while_profiling
 from . import private
 from .collectives import Collectives
 from .follower import Follower
@@ -84,6 +84,16 @@ class Rehearsal:
         self._undrawn.install()
         private.overlook_the_card_in_cudnn()
         when_cuda_starts(self._cuda_started)
+        while_profiling(self._aside)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        if self._owner != os.getpid():
+            yield
+            return
+        with self._peaks.aside(), self._guesses.aside():
+            yield
+        self._facts["profiled"] = True
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

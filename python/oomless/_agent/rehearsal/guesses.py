@@ -1,8 +1,10 @@
 """What stands in for a value that cannot be known, and where each was needed."""
 
+import contextlib
 import math
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,6 +38,16 @@ class Guesses:
         # One that has no worst case ends the verdict, so it must not be crowded out.
         if len(self._made) < MOST_LISTED or kind == "unbounded":
             self._made.setdefault((kind, place), str(taken_as))
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """`oomless.profile` copies weights to the host only to put them back."""
+        try:
+            yield
+        finally:
+            for kind, place in list(self._made):
+                if place and "/oomless/profiling/" in place[0]:
+                    del self._made[kind, place]
 
     def report(self) -> list[dict[str, object]]:
         return [

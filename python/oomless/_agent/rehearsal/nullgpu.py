@@ -34,6 +34,10 @@ def usage(ordinal: int) -> dict[str, int] | None:
     return None if index < 0 else named | {"index": index, "estimated": bool(named["estimated"])}
 
 
+def lower_peak(ordinal: int, peak: int) -> None:
+    _process.nullgpu_lower_peak(ordinal, ctypes.c_uint64(peak))
+
+
 def take_reduction() -> int:
     """The `ncclRedOp_t` of this thread's last collective, or -1."""
     return int(_process.nullgpu_take_reduction())

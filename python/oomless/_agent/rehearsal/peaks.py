@@ -1,5 +1,6 @@
 """Each device's peak, and what held it, from the allocator's own history."""
 
+import contextlib
 import time
 import weakref
 from bisect import bisect_right
@@ -58,6 +59,7 @@ def _address(tensor: Any) -> int:
 class Device:
     def __init__(self) -> None:
         self.allocated = self.reserved = self.looked_at = self.retries = self.refusals = 0
+        self.retries_aside = self.refusals_aside = 0
         # What was allocated after each of the last steps.
         self.floors: list[int] = []
         # The fullest moment of the training passes, of the optimizer's update and of inference.
@@ -130,7 +132,7 @@ class Peaks:
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last_kinds: dict[int, str] = {}
-        self._is_restarting = self._script_records = False
+        self._is_restarting = self._script_records = self._is_aside = False
         # Whether gradients were on, from each time in this step, in microseconds.
         self._modes: list[tuple[int, bool]] = []
         # The bytes of the weights that an optimizer has, and has never had a gradient for.
@@ -167,16 +169,40 @@ class Peaks:
             private.record_allocations(MOST_EVENTS)
             self._is_restarting = False
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """A profile's steps leave no mark on the figures, unless they end for want of memory."""
+        usages = {ordinal: nullgpu.usage(ordinal) or {} for ordinal in self.measure()}
+        self.look()
+        self._is_restarting = self._is_aside = True
+        if not self._script_records:
+            private.stop_recording()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            usages = {}
+            raise
+        finally:
+            for ordinal, usage in usages.items():
+                device, stats = self._devices[ordinal], torch.cuda.memory_stats(ordinal)
+                device.retries_aside = stats["num_alloc_retries"] - device.retries
+                device.refusals_aside = stats["num_ooms"] - device.refusals
+                torch.cuda.reset_peak_memory_stats(ordinal)
+                nullgpu.lower_peak(ordinal, usage["card_peak"])
+            self._is_restarting = self._is_aside = False
+            self.restart_history()
+
     def measure(self) -> dict[int, int]:
         """Take in the allocator's peaks. Return what is allocated on each device now."""
         now = {}
         for ordinal in range(torch.cuda.device_count()):
-            if nullgpu.usage(ordinal):
+            if nullgpu.usage(ordinal) and not self._is_aside:
                 stats = torch.cuda.memory_stats_as_nested_dict(ordinal)
                 device = self._devices.setdefault(ordinal, Device())
                 device.allocated = max(device.allocated, stats["allocated_bytes"]["all"]["peak"])
                 device.reserved = max(device.reserved, stats["reserved_bytes"]["all"]["peak"])
-                device.retries, device.refusals = stats["num_alloc_retries"], stats["num_ooms"]
+                device.retries = max(0, stats["num_alloc_retries"] - device.retries_aside)
+                device.refusals = max(0, stats["num_ooms"] - device.refusals_aside)
                 now[ordinal] = stats["allocated_bytes"]["all"]["current"]
         return now
 

@@ -100,11 +100,17 @@ def intercept(name: str, kernel: Callable[..., Any]) -> None:
     _libraries[namespace].m.impl(rest, BACKEND_SELECT, kernel, True)  # type: ignore[union-attr, unused-ignore]
 
 
-def record_allocations(most: int) -> None:
-    """Starts the allocator's history afresh."""
+def stop_recording() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _memory._record_memory_history(None)
+
+
+def record_allocations(most: int) -> None:
+    """Starts the allocator's history afresh."""
+    stop_recording()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         _memory._record_memory_history("all", "alloc", "python", max_entries=most)
 
 
