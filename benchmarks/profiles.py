@@ -19,10 +19,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import oomless
 import torch
 from models import MODELS, Case
-
-import oomless
 
 MOST_MEDIAN = 0.02
 MOST_STEPS = {1: 20, 2: 20, 3: 32}

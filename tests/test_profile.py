@@ -6,14 +6,20 @@ import pickle
 import sys
 from pathlib import Path
 
+import oomless
 import pytest
 from helpers import JOBS, call, fit, run, script
 from test_sandbox import FORBID, UNSHARE
 
-import oomless
-
 PREDICTED = ["attention", "strides", "a_total", "a_loop", "accumulation"]
-ON_THE_CPU = ["only_multiples", "skipped_layers", "left_as_found", "mistakes", "no_rule", "progress"]
+ON_THE_CPU = [
+    "only_multiples",
+    "skipped_layers",
+    "left_as_found",
+    "mistakes",
+    "no_rule",
+    "progress",
+]
 ON_A_GPU = ["a_small_card", "own_history"]
 
 # 1,000 bytes, and 4 for each token.
@@ -145,7 +151,10 @@ def test_only_a_profile_leaves_the_sandbox_and_it_replaces_only_a_profile(has_la
     for name in ("new.json", "old.json"):
         assert oomless.Profile.load(name).peak(1, text=1) == 1004
     assert Path("weights.pt").read_text() == "precious"
-    assert any("weights.pt" in note and "not a profile" in note for note in rehearsal.report["fit"]["sandbox"])
+    assert any(
+        "weights.pt" in note and "not a profile" in note
+        for note in rehearsal.report["fit"]["sandbox"]
+    )
     assert not Path("other.json").exists() and not Path(rehearsal.process.stdout.strip()).exists()
 
 

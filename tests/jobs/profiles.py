@@ -11,12 +11,11 @@ import traceback
 from itertools import accumulate
 
 import numpy
+import oomless
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import oomless
 
 DEVICE = sys.argv[1]
 ON_GPU = DEVICE == "cuda"
@@ -34,7 +33,9 @@ def trainee(model, kind=torch.optim.AdamW, **options):
 
 
 def mlp():
-    model, optimizer = trainee(nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)))
+    model, optimizer = trainee(
+        nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+    )
     return model, optimizer, lambda batch, text: model(zeros(batch, text, WIDTH)).square().mean()
 
 
@@ -67,7 +68,9 @@ def compare(model, optimizer, loss, dims, *, median=0.02, multiple=1, accumulate
         calls.append(shape)
         return loss(*shape)
 
-    profile = oomless.profile(model, optimizer, counted, dims, accumulate=accumulate, progress=False)
+    profile = oomless.profile(
+        model, optimizer, counted, dims, accumulate=accumulate, progress=False
+    )
     chance, errors = random.Random(0), []
     for number in range(9):
         batch = chance.randint(2, MOST) if number else 1
@@ -152,7 +155,9 @@ def skipped_layers():
     model.layerdrop = 0.5
 
     def loss(batch, text):
-        return sum(part(batch, text) for at in range(4) if not at or random.random() >= model.layerdrop)
+        return sum(
+            part(batch, text) for at in range(4) if not at or random.random() >= model.layerdrop
+        )
 
     profile = oomless.profile(model, optimizer, loss, {"text": 100}, progress=False)
     assert model.layerdrop == 0.5
@@ -208,7 +213,13 @@ def left_as_found():
 
 def mistakes():
     model, optimizer, loss = mlp()
-    for dims in ({}, dict.fromkeys("abcd", 9), {"text": 0}, {"batch": 9}, {"text": range(9, 99, 4)}):
+    for dims in (
+        {},
+        dict.fromkeys("abcd", 9),
+        {"text": 0},
+        {"batch": 9},
+        {"text": range(9, 99, 4)},
+    ):
         with pytest.raises(ValueError, match=r"dimension|text"):
             oomless.profile(model, optimizer, loss, dims)
     for wrong, error, words in [
@@ -256,7 +267,10 @@ def a_small_card():
 def own_history():
     model, optimizer, loss = mlp()
     loss(2, 8).backward()
-    gradients, before = [weight.grad for weight in model.parameters()], torch.cuda.memory_allocated()
+    gradients, before = (
+        [weight.grad for weight in model.parameters()],
+        torch.cuda.memory_allocated(),
+    )
     torch.cuda.memory._record_memory_history(context=None, max_entries=100_000)
     torch.empty(12_345, dtype=torch.uint8, device=DEVICE)
     oomless.profile(model, optimizer, loss, {"text": 64}, progress=False)
@@ -265,7 +279,10 @@ def own_history():
     torch.cuda.memory._record_memory_history(None)
     assert {12_345, 23_456} <= sizes
     assert abs(torch.cuda.memory_allocated() - before) < 4 << 20 and not optimizer.state
-    assert all(w.grad is g and g.untyped_storage().nbytes() for w, g in zip(model.parameters(), gradients, strict=True))
+    assert all(
+        w.grad is g and g.untyped_storage().nbytes()
+        for w, g in zip(model.parameters(), gradients, strict=True)
+    )
 
 
 if __name__ == "__main__":

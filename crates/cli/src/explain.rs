@@ -14,8 +14,8 @@ const STDIN: &str = "/dev/stdin";
 
 #[derive(clap::Args)]
 pub struct Explain {
-    /// A log, a run record, or - for standard input. The default is the newest run.
-    #[arg(value_name = "LOG|RUN|-")]
+    /// A log, a PyTorch memory snapshot, a run record, or - for standard input. The default is the newest run.
+    #[arg(value_name = "LOG|SNAPSHOT|RUN|-")]
     input: Option<PathBuf>,
     #[command(flatten)]
     json: Json,

@@ -30,7 +30,7 @@ enum Verb {
     /// Rehearse a job on a GPU that is not there. Exits 0 if it fits, 1 if not, 2 if unsure.
     #[cfg(target_os = "linux")]
     Fit(fit::Fit),
-    /// Explain a death after the fact, from a log or a run record.
+    /// Explain a death after the fact, from a log, a memory snapshot or a run record.
     Explain(explain::Explain),
     /// Check this machine and Python environment. Exits 0 if sound, 1 if not, 2 if unsure.
     #[cfg(target_os = "linux")]

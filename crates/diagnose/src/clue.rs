@@ -25,7 +25,7 @@ pub enum Weight {
 }
 
 /// The part of training that a traceback was in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
     Loading,
@@ -33,6 +33,19 @@ pub enum Phase {
     Loss,
     Backward,
     Optimizer,
+}
+
+impl Phase {
+    /// It reads on from what happened.
+    pub fn when(self) -> &'static str {
+        match self {
+            Self::Loading => "while loading the model",
+            Self::Forward => "in the forward pass",
+            Self::Loss => "in the loss",
+            Self::Backward => "in the backward pass",
+            Self::Optimizer => "in the optimizer's update",
+        }
+    }
 }
 
 /// The figures in an out-of-memory message of PyTorch's GPU allocator.
@@ -83,6 +96,28 @@ pub struct Clue {
 }
 
 impl Clue {
+    /// What the allocator's message would have said, from its own figures.
+    pub(crate) fn refusal(requested: Bytes, capacity: Bytes, gpu: GpuOom) -> Self {
+        Self {
+            sign: crate::log::GPU_ALLOCATOR.into(),
+            cause: Cause::GpuCapacity,
+            weight: Weight::Direct,
+            quote: String::new(),
+            offset: 0,
+            survived: false,
+            handled: false,
+            rank: None,
+            location: None,
+            phase: None,
+            in_worker: false,
+            package: None,
+            requested: Some(requested),
+            capacity: Some(capacity),
+            gpu: Some(gpu),
+            batch_size: None,
+        }
+    }
+
     pub(crate) fn names_a_resource(&self) -> bool {
         matches!(self.weight, Weight::Direct | Weight::Hint)
     }

@@ -1,4 +1,4 @@
-//! Tells a log from a run record, and refuses what is neither.
+//! Tells a log, a run record and a memory snapshot apart, and refuses what is none of them.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Cursor, Read};
@@ -6,8 +6,9 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use crate::pickle::{self, PickleError};
 use crate::record::{self, Record};
-use crate::{Clue, Report, explain_log, explain_run, log};
+use crate::{Bytes, Clue, Report, Snapshot, explain_log, explain_run, log};
 
 /// How much of the start decides whether input is text.
 const HEAD: u64 = 16 << 10;
@@ -15,24 +16,32 @@ const HEAD: u64 = 16 << 10;
 const MOST_CONTROL: f64 = 0.03;
 /// A file this long is worth reading on several cores.
 const LARGE_FILE: u64 = 32 << 20;
+/// A history of a million allocations takes about 500 MiB.
+const LARGEST_SNAPSHOT: Bytes = Bytes::mib(4 << 10);
 
 /// Each message reads on from the name of the input.
 #[derive(Debug, thiserror::Error)]
 pub enum InputError {
     #[error("does not exist")]
     Missing,
-    #[error("is a folder: name a log file or a run record")]
+    #[error("is a folder: name a log file, a memory snapshot or a run record")]
     Folder,
     #[error("is empty: errors go to standard error, so save the log with 2>&1")]
     Empty,
     #[error(
-        "is a binary file, not a log or a run record (if it is compressed, pipe it through zcat)"
+        "is a binary file, not a log, a memory snapshot or a run record (if it is compressed, pipe it through zcat)"
     )]
     Binary,
     #[error("is a run record of version {0}, which needs a newer oomless")]
     NewerRecord(u32),
     #[error("is a run record that is cut off or damaged in its first line")]
     DamagedRecord,
+    #[error(transparent)]
+    Pickle(#[from] PickleError),
+    #[error("is a pickle, but not one that torch.cuda.memory._dump_snapshot wrote")]
+    OtherPickle,
+    #[error("is a pickle of over {LARGEST_SNAPSHOT}: record with a smaller max_entries")]
+    LargeSnapshot,
     #[error("cannot be read: {0}")]
     Io(#[from] io::Error),
 }
@@ -42,6 +51,7 @@ pub enum InputError {
 pub enum Evidence {
     Log(Vec<Clue>),
     Run(Box<Record>),
+    Snapshot(Box<Snapshot>),
 }
 
 impl Evidence {
@@ -56,6 +66,9 @@ impl Evidence {
         let length = file.metadata()?.len();
         if length >= LARGE_FILE {
             let head = head(&mut File::open(path)?)?;
+            if pickle::starts(&head) && length > LARGEST_SNAPSHOT.0 {
+                return Err(InputError::LargeSnapshot);
+            }
             if !record::starts(&head) && str::from_utf8(&head[..2]).is_ok() && is_text(&head) {
                 return Ok(Self::Log(log::read_in_parts(path, length)?));
             }
@@ -72,6 +85,14 @@ impl Evidence {
         let mut reader =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
         let mut head = head(&mut reader)?;
+        if pickle::starts(&head) {
+            reader.take(LARGEST_SNAPSHOT.0).read_to_end(&mut head)?;
+            if head.len() as u64 > LARGEST_SNAPSHOT.0 {
+                return Err(InputError::LargeSnapshot);
+            }
+            return Ok(Self::Snapshot(Box::new(Snapshot::read(&head)?)));
+        }
+        pickle::refuse_if_old(&head)?;
         // A log that was rotated in place starts with a hole.
         let mut hole = false;
         while !head.is_empty() && head.iter().all(|&byte| byte == 0) {
@@ -96,6 +117,7 @@ impl Evidence {
         match self {
             Self::Log(clues) => explain_log(clues),
             Self::Run(record) => explain_run(record),
+            Self::Snapshot(snapshot) => snapshot.explain(),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Allocation, Restart};
-use crate::{Bytes, Fit, Overflow};
+use crate::{Bytes, Fit, Overflow, Phase, SnapshotPeak};
 
 const REPORT_VERSION: u32 = 1;
 
@@ -79,9 +79,9 @@ impl Pattern {
             Self::TooBig => "because the job is too big",
             Self::LoaderQueue => "because of the DataLoader's queue",
             Self::CopyOnWrite => "because each worker copies the dataset",
-            Self::EvalWithGrad => "because evaluation keeps gradients",
+            Self::EvalWithGrad => "because evaluation keeps what it computes",
             Self::LargeLogits => "because of large logits",
-            Self::WrongDevice => "because ranks share one GPU",
+            Self::WrongDevice => "because tensors went to the wrong device",
         }
     }
 }
@@ -106,6 +106,9 @@ pub struct Location {
 pub struct Finding {
     pub cause: Cause,
     pub pattern: Option<Pattern>,
+    /// The part of training in which a GPU refused the request.
+    #[serde(default)]
+    pub phase: Option<Phase>,
     pub confidence: Confidence,
     pub summary: String,
     pub location: Option<Location>,
@@ -129,6 +132,7 @@ impl Finding {
         Self {
             cause,
             pattern: None,
+            phase: None,
             confidence: Confidence::High,
             summary: cause.headline().to_owned(),
             location: None,
@@ -145,6 +149,11 @@ impl Finding {
     pub(crate) fn headed(mut self, summary: impl Into<String>) -> Self {
         self.summary = summary.into();
         self
+    }
+
+    pub(crate) fn caused_by(self, cause: Cause) -> Self {
+        let summary = self.summary.replace(self.cause.headline(), cause.headline());
+        Self { cause, summary, ..self }
     }
 
     pub(crate) fn pattern(mut self, pattern: Pattern) -> Self {
@@ -228,6 +237,7 @@ pub struct Report {
     pub gpu: GpuPeaks,
     /// What held the most GPU memory at the peak or the death, largest first.
     pub allocations: Vec<Allocation>,
+    pub snapshot: Option<SnapshotPeak>,
     pub fits: Option<bool>,
     pub fit: Option<Fit>,
     /// Why there is no verdict.
@@ -257,6 +267,7 @@ impl Default for Report {
             peak_host_bytes: None,
             gpu: GpuPeaks::default(),
             allocations: Vec::new(),
+            snapshot: None,
             fits: None,
             fit: None,
             reason: None,

@@ -1,6 +1,8 @@
 //! Profiles of made-up steps, whose true peaks are known at every shape.
 
-use oomless_plan::profile::{Dim, Event, Lengths, MadeFor, Outcome, Profile, Profiler, Term, Trace};
+use oomless_plan::profile::{
+    Dim, Event, Lengths, MadeFor, Outcome, Profile, Profiler, Term, Trace,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -27,7 +29,9 @@ impl Model {
         tensors.extend((audio >= self.switch).then_some((3, 4096 * batch * frames, true)));
         tensors.extend([(4, 32 * batch * frames * frames, true), (5, 512 * batch * tokens, false)]);
         let rounds = if self.loops { text } else { 1 };
-        tensors.extend((0..rounds).flat_map(|_| [(6, 16 * batch * frames, false), (7, 8192 * batch, true)]));
+        tensors.extend(
+            (0..rounds).flat_map(|_| [(6, 16 * batch * frames, false), (7, 8192 * batch, true)]),
+        );
         tensors.extend([(8, 8 * batch * frames * tokens, true), (9, 3 * FLOOR, true)]);
         tensors
     }
@@ -52,7 +56,12 @@ impl Model {
     }
 
     fn profile(self, room: Option<u64>) -> (Profile, usize) {
-        let lengths = |(name, largest): (&str, u32)| Lengths { name: name.into(), smallest: 1, largest, step: 1 };
+        let lengths = |(name, largest): (&str, u32)| Lengths {
+            name: name.into(),
+            smallest: 1,
+            largest,
+            step: 1,
+        };
         let dims = ["audio", "text"].into_iter().zip(LARGEST).map(lengths).collect();
         let mut profiler = Profiler::new(dims, room).unwrap();
         while let Some(shape) = profiler.shape() {
@@ -68,8 +77,9 @@ impl Model {
 
 fn models() -> impl Strategy<Value = Model> {
     let strides = prop::sample::select(vec![1, 2, 3, 4, 8, 10, 32]);
-    (strides, 1..6_u64, 0..300_u64, 1..900_u64, prop::bool::weighted(0.25))
-        .prop_map(|(stride, kernel, prompt, switch, loops)| Model { stride, kernel, prompt, switch, loops })
+    (strides, 1..6_u64, 0..300_u64, 1..900_u64, prop::bool::weighted(0.25)).prop_map(
+        |(stride, kernel, prompt, switch, loops)| Model { stride, kernel, prompt, switch, loops },
+    )
 }
 
 fn shapes() -> impl Strategy<Value = Vec<(u32, [u32; 2])>> {
@@ -77,7 +87,13 @@ fn shapes() -> impl Strategy<Value = Vec<(u32, [u32; 2])>> {
 }
 
 fn config(cases: u32) -> ProptestConfig {
-    ProptestConfig { cases, max_shrink_iters: 0, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() }
+    ProptestConfig {
+        cases,
+        max_shrink_iters: 0,
+        rng_seed: RngSeed::Fixed(6),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
 }
 
 proptest! {

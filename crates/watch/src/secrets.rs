@@ -136,24 +136,7 @@ impl Secrets {
                     texts.extend(code(&mut clue.location));
                 }
             }
-            Event::Process(process) => {
-                for holder in &mut process.holders {
-                    texts.push(&mut holder.name);
-                    texts.extend(code(&mut holder.location));
-                }
-                texts.extend(
-                    process.loaders.iter_mut().filter_map(|loader| code(&mut loader.location)),
-                );
-                let places = process.rehearsed.iter_mut().flat_map(|rehearsed| {
-                    let lines = rehearsed.devices.iter_mut().flat_map(|device| &mut device.lines);
-                    let guesses = rehearsed.guesses.iter_mut().map(|guess| &mut guess.location);
-                    lines.map(|line| &mut line.location).chain(guesses)
-                });
-                texts.extend(places.filter_map(code));
-                texts.extend(
-                    process.climbing.as_mut().and_then(|place| place.location.code.as_mut()),
-                );
-            }
+            Event::Process(process) => texts = process.quotes(),
             Event::Checkup(checkup) => {
                 for package in &mut checkup.packages {
                     let loads = package.libraries.iter_mut().flat_map(|library| &mut library.trial);

@@ -11,7 +11,7 @@ import inspect
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -84,10 +84,18 @@ def _newest(container: Any, base: Any, count: int) -> list[object]:
     )
 
 
+def item_kind(value: object, has_graph: bool) -> str:
+    """The type of a container's items, or "graph" for a tensor that is counted by its history."""
+    if base := _base(value):
+        return type(_newest(value, base, 1)[0]).__name__
+    return "graph" if has_graph else type(value).__name__
+
+
 class Weight:
     """Estimates what a container holds from its newest items, on the host or on GPUs."""
 
-    def __init__(self, value: object, on_gpu: bool = False) -> None:
+    def __init__(self, value: object, on_gpu: bool = False, leave_out: Container[int] = ()) -> None:
+        self._leave_out = leave_out
         self.graph = self.shared = self.uses_gpu = False
         self._on_gpu = on_gpu
         self._storages: set[int] = set()
@@ -100,7 +108,7 @@ class Weight:
             self.graph |= tensor.graph
             self.shared |= tensor.shared
             self.uses_gpu |= tensor.on_gpu
-            if tensor.on_gpu != self._on_gpu:
+            if tensor.on_gpu != self._on_gpu or tensor.storage in self._leave_out:
                 return 0
             # A slice keeps its whole storage alive, but many slices of one storage count it once.
             repeated = tensor.storage in self._storages
@@ -159,9 +167,10 @@ def _frames(stacks: Iterable[FrameType]) -> Iterator[tuple[FrameType, dict[str, 
 
 
 class Census:
-    def __init__(self, sizes: dict[Key, tuple[int, int]]) -> None:
+    def __init__(self, sizes: dict[Key, tuple[int, int]], seconds: float = SECONDS) -> None:
         """`sizes` has each name's items and bytes at the last census, and is updated."""
         self._before = sizes
+        self._seconds = seconds
         self._found: dict[Key, list[tuple[Path, object, int]]] = {}
         self._grown: list[tuple[Path, dict[str, Any]]] = []
         self._shrunk: list[str] = []
@@ -172,7 +181,7 @@ class Census:
 
     def walk(self, stacks: list[FrameType]) -> None:
         """Call this with the job paused. It keeps no reference to any of the job's objects."""
-        deadline = time.perf_counter() + SECONDS
+        deadline = time.perf_counter() + self._seconds
         try:
             frames = list(_frames(stacks))
             for users in (True, False):
@@ -182,6 +191,7 @@ class Census:
                         self._visit(*self._queue.popleft())
                     except Exception:
                         continue
+            self._walked()
             for key, found in self._found.items():
                 try:
                     self._compare(key, found)
@@ -197,13 +207,23 @@ class Census:
         by_count = sorted(
             self._grown, key=lambda found: (not found[1]["graph"], -found[1]["items"])
         )
+        grown = self.located(by_size[:MOST_REPORTED] + by_count[:MOST_REPORTED])
+        return {"grown": grown, "shrunk": self._shrunk[:100]}
+
+    def located(self, found: list[tuple[Path, dict[str, Any]]]) -> list[dict[str, Any]]:
         holders = {}
-        for path, holder in by_size[:MOST_REPORTED] + by_count[:MOST_REPORTED]:
+        for path, holder in found:
             places = [(path.file, path.line), *((file, 1) for file in islice(self._files, 8))]
-            if path.name not in holders and (line := source.line_that_adds(path.words, places)):
+            if path.name not in holders and (line := self._line_of(path, places)):
                 holder.update(location=source.location(*line), function=source.function_at(*line))
             holders[path.name] = holder
-        return {"grown": list(holders.values()), "shrunk": self._shrunk[:100]}
+        return list(holders.values())
+
+    def _line_of(self, path: Path, places: list[tuple[str, int]]) -> tuple[str, int] | None:
+        return source.line_that_adds(path.words, places)
+
+    def _walked(self) -> None:
+        """Every variable has been found, and none has been weighed."""
 
     def _add_roots(self, frames: list[tuple[FrameType, dict[str, object]]], users: bool) -> None:
         for frame, variables in reversed(frames):
@@ -329,10 +349,7 @@ class Census:
         if before and (items < before[0] or filled):
             self._shrunk.append(path.name)
         elif before and weight and (items > before[0] or size > before[1] * 1.1):
-            base = _base(largest)
-            holds = type(_newest(largest, base, 1)[0] if base else largest).__name__
-            if weight.graph and not base:
-                holds = "graph"
+            holds = item_kind(largest, weight.graph)
             holder = {"name": path.name[-120:], "items": items, "bytes": size, "holds": holds}
             on_gpu = Weight(largest, on_gpu=True).bytes if weight.uses_gpu else 0
             holder |= {"gpu_bytes": on_gpu * items // max(count, 1), "graph": weight.graph}

@@ -32,6 +32,7 @@ class Channel:
             os.close(descriptor)
         self.counters = memoryview(self._map)[:HEADER].cast("Q")
         self._lock = _thread.RLock()
+        self._histories = 0
         self._attachment = os.path.join(folder, f".{os.path.basename(path)}")
 
     def note(self, **note: object) -> None:
@@ -43,6 +44,13 @@ class Channel:
             file.write(text)
         os.replace(f"{self._attachment}.part", self._attachment)
         self.note(attached=None)
+
+    def attach_history(self, snapshot: bytes) -> None:
+        """Leave one more of the allocator's snapshots. The supervisor removes it."""
+        self._histories += 1
+        with open(f"{self._attachment}.{self._histories}", "wb") as file:
+            file.write(snapshot)
+        self.note(history=self._histories)
 
     def batch(self, shapes: list[list[int]], tensors: int, size: int) -> None:
         """Describe the batch that was just counted. One that is only counted is like the last."""

@@ -28,7 +28,7 @@ STOP_CHECKS, STOP_CHECK_SECONDS = 1000, 0.0001
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """A collection that starts inside `sys._current_frames` can deadlock Python 3.11."""
     enabled = gc.isenabled()
     gc.disable()
@@ -47,7 +47,7 @@ def _job_paused() -> Iterator[None]:
     try:
         # A thread that is already waiting would take the GIL after the old interval.
         time.sleep(1e-6)
-        with _without_collection():
+        with without_collection():
             yield
     finally:
         sys.setswitchinterval(interval)
@@ -113,7 +113,7 @@ class Monitor:
         if climbing or not self._peak:
             self._peak = peak
         if climbing:
-            with _without_collection():
+            with without_collection():
                 place = source.innermost_user_line(sys._current_frames().get(self._main))
             if place:
                 self._channel.note(climbing=source.location(*place))

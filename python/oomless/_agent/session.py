@@ -13,6 +13,8 @@ from multiprocessing.util import register_after_fork
 
 from . import torch_hooks
 from .channel import Channel
+from .examples import Examples
+from .gpu.refusals import Refusals
 from .monitor import Monitor
 from .readings import Readings
 from .versions import Versions
@@ -53,6 +55,10 @@ class Session:
         register_after_fork(self, Session.channel)
         self._hooks.install(after_import)
         self._readings.start(self._hooks)
+        refusals = Refusals(self.channel)
+        refusals.start(self._hooks)
+        self._last_words.append(refusals.finish)
+        Examples(self.channel).start(self._hooks)
         # A job that drops LD_PRELOAD has the variable and no library.
         if "OOMLESS_OVERFLOW" in os.environ:
             from .overflow import Overflow

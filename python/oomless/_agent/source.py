@@ -6,7 +6,7 @@ import re
 import tokenize
 from types import FrameType
 
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)))
+_PYTHON = os.path.dirname(os.__file__) + os.sep
 _PART = r"(?:\.\w+|\[[^\]]*\]|\.setdefault\(.*?\))*"
 _ADDS = r"(?:append|appendleft|extend|add|insert|update|put|put_nowait|setdefault|push|write)"
 LONGEST_CODE = 200
@@ -14,7 +14,12 @@ LONGEST_CODE = 200
 
 def is_users(file: str) -> bool:
     installed = "site-packages" in file or "dist-packages" in file or file.startswith("<frozen")
-    return not installed and not file.startswith(_LIBRARIES)
+    return not installed and not file.startswith(_PYTHON) and not is_ours(file)
+
+
+def is_ours(file: str) -> bool:
+    """A `run` inside a `fit` has two agents."""
+    return "/oomless-agent-" in file
 
 
 def innermost_user_line(frame: FrameType | None) -> tuple[str, int] | None:
@@ -66,8 +71,10 @@ def function_at(file: str, line: int) -> str | None:
     return None
 
 
-def line_that_adds(names: tuple[str, ...], places: list[tuple[str, int]]) -> tuple[str, int] | None:
-    """The line that most likely adds to a variable.
+def line_that_adds(
+    names: tuple[str, ...], places: list[tuple[str, int]], or_sets: bool = False
+) -> tuple[str, int] | None:
+    """The line that most likely adds to a variable or, with `or_sets`, that assigns it.
 
     `names` is its path, innermost first. Each place is a file and the line to search from.
     """
@@ -77,9 +84,10 @@ def line_that_adds(names: tuple[str, ...], places: list[tuple[str, int]]) -> tup
         rf"|\b{word}\b{_PART}\[.*\]\s*=[^=]|\b{word}\s*=[^=].*\b{word}\b"
         for word in words
     ]
+    sets = [rf"^[\s\w.,]*\b{word}\b[\s\w.,]*=[^=]" for word in words[:1] if or_sets]
     # Failing that: a cached function's definition, or a call that is handed the variable.
     mentions = [rf"\bdef {word}\(|\(.*\b{word}\b|\b{word}\b{_PART}\(" for word in words]
-    for pattern in map(re.compile, adds + mentions):
+    for pattern in map(re.compile, adds + sets + mentions):
         for file, first in places:
             lines = _lines(file)
             order = [*range(first - 1, len(lines)), *range(min(first - 1, len(lines)))]

@@ -1,4 +1,4 @@
-"""Everything that touches torch in a watched job, and so every use of its private names."""
+"""The hooks in a watched job. With `torch_state`, it has every use of torch's private names."""
 
 import contextlib
 import functools
@@ -265,6 +265,8 @@ class Hooks:
         # These are told the address of each new loader, and of each batch's, with its bytes.
         self.on_loader: list[Callable[[int], None]] = []
         self.on_load: list[Callable[[int, int, list[list[int]]], None]] = []
+        # These are given each DataLoader's batch itself, its iterator, its bytes and its shapes.
+        self.on_delivery: list[Callable[[object, object, int, list[list[int]]], None]] = []
         # In a rehearsal, torch.compile compiles nothing.
         self.may_compile = True
 
@@ -344,6 +346,8 @@ class Hooks:
     def _batch_loaded(self, batch: object, iterator: object) -> None:
         if self._report(batch, id(iterator)):
             self._step_has_batch = True
+            for listener in self.on_delivery:
+                listener(batch, iterator, self._size, self._shapes)
 
     def _report(self, batch: Any, loader: int) -> bool:
         """Return whether it has any tensor. A batch like the last is only counted.

@@ -1,10 +1,9 @@
 //! A rehearsal's report as terminal text.
 
 use anstyle::{AnsiColor, Style};
-use oomless_diagnose::record::Allocation;
 use oomless_diagnose::{Bytes, DeviceNeed, Fit, Report};
 
-use super::{BOLD, DEATH, Page, WIDTH, listed, place, shortened};
+use super::{BOLD, DEATH, Page, listed, shortened};
 
 const FITS: Style = AnsiColor::Green.on_default().bold();
 const COMMON: [&str; 14] = [
@@ -24,7 +23,6 @@ const COMMON: [&str; 14] = [
     "B300",
 ];
 // The JSON has the rest of each.
-const MOST_LINES: usize = 5;
 const MOST_CARDS: usize = 5;
 const MOST_ASSUMPTIONS: usize = 10;
 
@@ -35,6 +33,9 @@ pub(super) fn render(page: &mut Page, report: &Report, fit: &Fit) {
     }
     let has_verdict = report.fits.is_some() || fit.so_far;
     if let Some(finding) = report.findings.first() {
+        if finding.pattern.is_some() {
+            page.paragraph(&format!("What happened: {}.", finding.summary));
+        }
         page.evidence(finding);
     }
     if report.reason.is_some() || !report.findings.is_empty() {
@@ -130,21 +131,7 @@ fn peak(page: &mut Page, fit: &Fit, device: &DeviceNeed) {
     ];
     let parts = parts.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", size?)));
     page.row("Peak", &parts.collect::<Vec<_>>().join(", "));
-    for (index, line) in device.largest.iter().take(MOST_LINES).enumerate() {
-        page.unwrapped(if index == 0 { "Largest" } else { "" }, &allocation(line));
-    }
-}
-
-fn allocation(line: &Allocation) -> String {
-    let kind = match line.kind.as_str() {
-        "gathered_weights" => "weights",
-        "buckets" => "gradients",
-        "update" => "optimizer",
-        "flex_attention" => "activations",
-        other => other,
-    };
-    let at = line.location.as_ref().map_or("the backward pass".into(), |at| place(at, WIDTH - 36));
-    format!("{:>9}  {:11}  {at}", line.bytes.to_string(), super::inert(kind))
+    page.allocations(&device.largest);
 }
 
 /// One well-known card of each size as sold, the smallest first.

@@ -5,16 +5,20 @@ pub mod doctor;
 mod fit;
 mod overflow;
 pub mod restarts;
+mod snapshot;
 
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
+use oomless_diagnose::record::Allocation;
 use oomless_diagnose::{Cause, Confidence, Finding, Location, Report};
 
 const WIDTH: usize = 96;
 const LABEL: usize = 10;
+/// The JSON has the rest.
+const MOST_ALLOCATIONS: usize = 5;
 const BOLD: Style = Style::new().bold();
 const DEATH: Style = AnsiColor::Red.on_default().bold();
 const PLACE: Style = AnsiColor::Cyan.on_default();
@@ -31,9 +35,10 @@ fn inert(text: &str) -> String {
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
-    match &report.fit {
-        Some(fit) => fit::render(&mut page, report, fit),
-        None => render_the_end(&mut page, report),
+    match (&report.fit, &report.snapshot) {
+        (Some(fit), _) => fit::render(&mut page, report, fit),
+        (_, Some(peak)) => snapshot::render(&mut page, report, peak),
+        _ => render_the_end(&mut page, report),
     }
     restarts::render(&mut page, report);
     overflow::render(&mut page, report);
@@ -49,6 +54,9 @@ fn render_the_end(page: &mut Page, report: &Report) {
         Some(finding) => page.finding(finding),
         None if is_headed => {}
         None => page.headline(BOLD, &nothing_found(report)),
+    }
+    if !report.findings.is_empty() {
+        page.allocations(&report.allocations);
     }
     if !report.ruled_out.is_empty() {
         page.row("It is not", &listed(&report.ruled_out));
@@ -73,7 +81,11 @@ fn shortened(text: &str) -> String {
 
 /// The line's code is cut so that the whole fits in `room` columns.
 fn place(Location { file, line, code }: &Location, room: usize) -> String {
-    let at = format!("{}:{line}", inert(short(file)));
+    let mut file = short(file);
+    while let Some((_, rest)) = file.split_once('/').filter(|_| file.len() + 6 > room) {
+        file = rest;
+    }
+    let at = format!("{}:{line}", inert(file));
     let room = room.saturating_sub(at.chars().count() + 3);
     let code = match code.as_deref().map(inert) {
         Some(code) if code.chars().count() <= room => format!("   {code}"),
@@ -148,6 +160,18 @@ impl Page {
     fn paragraph(&mut self, text: &str) {
         for line in Self::wrap(text, WIDTH - 2) {
             self.line(format_args!("  {line}"));
+        }
+    }
+
+    fn allocations(&mut self, lines: &[Allocation]) {
+        for (index, line) in lines.iter().take(MOST_ALLOCATIONS).enumerate() {
+            let name =
+                line.name.as_ref().map_or(String::new(), |name| format!("`{}`  ", inert(name)));
+            let room = (WIDTH - 36).saturating_sub(name.chars().count());
+            let at = line.location.as_ref().map(|at| name + &place(at, room));
+            let at = at.unwrap_or_else(|| inert(line.source()));
+            let row = format!("{:>9}  {:11}  {at}", line.bytes.to_string(), inert(line.what()));
+            self.unwrapped(if index == 0 { "Largest" } else { "" }, &row);
         }
     }
 

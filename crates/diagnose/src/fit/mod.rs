@@ -178,6 +178,7 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
             peak_reserved_bytes: measured.devices().map(|device| device.reserved).max(),
         },
         findings,
+        allocations: fit.devices.first().map(|device| device.largest.clone()).unwrap_or_default(),
         fit: Some(fit),
         ..report
     }
@@ -186,15 +187,17 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
 /// The rules saw one failed request. A rehearsal has seen the whole peak.
 fn revise(finding: &mut Finding, is_too_big: bool, remedies: &[Remedy]) {
     if finding.cause == Cause::GpuFragmentation && is_too_big {
-        let (wrong, right) = (finding.cause.headline(), Cause::GpuCapacity.headline());
-        finding.summary = finding.summary.replace(wrong, right);
-        finding.cause = Cause::GpuCapacity;
+        *finding = finding.clone().caused_by(Cause::GpuCapacity);
     }
-    match finding.cause {
-        Cause::GpuCapacity | Cause::GpuFragmentation | Cause::GpuLibraryAlloc => {
+    match (finding.cause, finding.pattern) {
+        // The others have a cure of their own, and these would only hide them.
+        (_, Some(Pattern::WrongDevice | Pattern::EvalWithGrad)) => return,
+        (Cause::GpuHugeRequest, _) | (_, Some(Pattern::OutlierBatch | Pattern::LargeLogits)) => {
+            finding.fixes.truncate(1)
+        }
+        (Cause::GpuCapacity | Cause::GpuFragmentation | Cause::GpuLibraryAlloc, _) => {
             finding.fixes.clear()
         }
-        Cause::GpuHugeRequest => {}
         _ => return,
     }
     finding.fixes.extend(remedies.iter().map(Remedy::to_string));

@@ -18,7 +18,7 @@ use std::path::Path;
 use std::thread;
 
 pub use scanner::Scanner;
-pub(crate) use signs::{SOME_SHORTAGE, meaning};
+pub(crate) use signs::{GPU_ALLOCATOR, SOME_SHORTAGE, meaning};
 
 use crate::Clue;
 
@@ -33,10 +33,10 @@ macro_rules! pattern {
         &*PATTERN
     }};
 }
-use pattern;
+pub(crate) use pattern;
 
 /// White space in `source` is ignored, which suits text whose white space was removed.
-fn compile(source: &str) -> regex::bytes::Regex {
+pub(crate) fn compile(source: &str) -> regex::bytes::Regex {
     regex::bytes::RegexBuilder::new(source)
         .unicode(false)
         .ignore_whitespace(true)

@@ -12,7 +12,7 @@ use crate::Cause::{
 };
 use crate::Weight::{self, Direct, Echo, Error, Hint, Launcher, Lost, Poison};
 
-pub(super) const GPU_ALLOCATOR: &str = "gpu-allocator";
+pub(crate) const GPU_ALLOCATOR: &str = "gpu-allocator";
 
 pub(crate) const SOME_SHORTAGE: &str = "some-shortage";
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::excerpt::Excerpt;
 use super::{number, pattern};
-use crate::{Location, Phase};
+use crate::{Location, Phase, stack};
 
 /// The farthest that a message stands from its traceback's last frame, in dense bytes.
 const NEAR: usize = 700;
@@ -110,19 +110,10 @@ fn line_number(excerpt: &Excerpt, digits: Range<usize>) -> Option<u32> {
 impl Stack<'_> {
     /// The innermost line of the user's own code or, failing that, of a package other than torch.
     pub fn location(&self) -> Option<Location> {
-        let first_outside = |libraries: &regex::bytes::Regex| {
-            self.frames
-                .iter()
-                .find(|frame| !libraries.is_match(&self.excerpt.dense[frame.file.clone()]))
+        let first = |suits: fn(&[u8]) -> bool| {
+            self.frames.iter().find(|frame| suits(&self.excerpt.dense[frame.file.clone()]))
         };
-        let frame = first_outside(pattern!(
-            r"(site|dist)-packages | [/\\]lib(64)?[/\\](python\d|[a-z_]+\.py|multiprocessing) | ^<(frozen|string) | \.pyx$ | \.pxi$ | /bin/[^/.]+$ | /oomless-agent-"
-        ))
-        .or_else(|| {
-            first_outside(pattern!(
-                r"[/\\]torch[/\\] | [/\\]lib(64)?[/\\](python[\d.]+[/\\])?([a-z_]+\.py|multiprocessing|concurrent|importlib) | ^< | \.pyx$ | \.pxi$ | /bin/[^/.]+$ | /oomless-agent-"
-            ))
-        })?;
+        let frame = first(stack::is_users).or_else(|| first(stack::is_outside_torch))?;
         Some(Location {
             file: self.excerpt.original(frame.file.clone()),
             line: frame.line,

@@ -4,6 +4,7 @@
 //! record, so any whole lines at the start of a file are a record too.
 
 mod checkup;
+mod gpu;
 mod process;
 mod rehearsal;
 mod restart;
@@ -20,6 +21,7 @@ pub use checkup::{
     Checkup, DecoderThreads, Driver, Ending, Gpu, Interpreter, Library, Machine, Package, Python,
     Stage, Trial,
 };
+pub use gpu::{Examples, Placed, Put, Refusal};
 pub use process::{Batch, Batches, Holder, Loader, Optimizer, Place, Process};
 pub use rehearsal::{
     Allocation, DeviceUse, Guess, GuessKind, Isolation, Moment, Rehearsal, Rehearsed, Unlimited,

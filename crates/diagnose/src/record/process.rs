@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Interpreter, Rehearsed, Spills};
+use super::{Examples, Interpreter, Moment, Placed, Refusal, Rehearsed, Spills};
 use crate::{Bytes, GpuPeaks, Location};
 
 const RECENT_BATCHES: usize = 48;
@@ -35,6 +35,17 @@ pub struct Process {
     /// Where it last was as its memory rose to a new peak.
     pub climbing: Option<Place>,
     pub gpu: GpuPeaks,
+    /// What its optimizers had on the card after the second step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<Moment>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub placed: Vec<Placed>,
+    /// The last few.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub examples: Vec<Examples>,
+    /// The last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Box<Refusal>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rehearsed: Option<Rehearsed>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +53,31 @@ pub struct Process {
 }
 
 impl Process {
+    /// All that it quotes of the job's own text: lines of source, and variables' names.
+    pub fn quotes(&mut self) -> Vec<&mut String> {
+        let (mut all, mut holders) = (Vec::new(), Vec::from_iter(&mut self.holders));
+        all.extend(self.loaders.iter_mut().map(|it| it.location.as_mut()));
+        all.extend(self.placed.iter_mut().map(|it| it.location.as_mut()));
+        all.push(self.climbing.as_mut().map(|place| &mut place.location));
+        if let Some(rehearsed) = &mut self.rehearsed {
+            let lines = rehearsed.devices.iter_mut().flat_map(|device| &mut device.lines);
+            all.extend(lines.map(|it| it.location.as_mut()));
+            all.extend(rehearsed.guesses.iter_mut().map(|it| it.location.as_mut()));
+        }
+        if let Some(refusal) = &mut self.refusal {
+            all.extend(refusal.stack.iter_mut().map(|frame| Some(&mut frame.location)));
+            holders.extend(&mut refusal.variables);
+            all.extend(refusal.checkpoints.iter_mut().map(|it| it.location.as_mut()));
+        }
+        let mut quotes = Vec::new();
+        for holder in holders {
+            quotes.push(&mut holder.name);
+            all.push(holder.location.as_mut());
+        }
+        quotes.extend(all.into_iter().filter_map(|location| location?.code.as_mut()));
+        quotes
+    }
+
     pub fn has_trained(&self) -> bool {
         self.optimizer.is_some() || self.steps > 0 || self.batches.count > 0
     }

@@ -120,6 +120,20 @@ pub struct Moment {
 }
 
 impl Moment {
+    /// `kind` is as in `Allocation`.
+    pub(crate) fn add(&mut self, kind: &str, bytes: Bytes) {
+        let part = match kind {
+            "weights" => &mut self.weights,
+            "gathered_weights" => &mut self.gathered_weights,
+            "gradients" => &mut self.gradients,
+            "buckets" => &mut self.buckets,
+            "optimizer" => &mut self.optimizer,
+            "update" => &mut self.update,
+            _ => &mut self.activations,
+        };
+        *part = *part + bytes;
+    }
+
     pub fn total(&self) -> Bytes {
         let Self { weights, gathered_weights, gradients, buckets, optimizer, update, activations } =
             *self;
@@ -131,12 +145,38 @@ impl Moment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Allocation {
-    /// The name of a field of `Moment`, or "flex_attention".
+    /// The name of a field of `Moment`, "flex_attention", "checkpoint", "variable", "earlier" (than
+    /// the history) or "unknown".
     pub kind: String,
+    /// Who holds it, where it was found from the job's variables and not from the line that made it.
+    pub name: Option<String>,
     pub bytes: Bytes,
     pub tensors: u64,
-    /// `None` for the backward pass, which runs no Python.
+    /// With no name, `None` is the backward pass, which runs no Python.
     pub location: Option<Location>,
+}
+
+impl Allocation {
+    /// Its kind, in the words of the report.
+    pub fn what(&self) -> &str {
+        match self.kind.as_str() {
+            "gathered_weights" => "weights",
+            "buckets" => "gradients",
+            "update" => "optimizer",
+            "flex_attention" => "activations",
+            other => other,
+        }
+    }
+
+    /// What to show in place of a line.
+    pub fn source(&self) -> &str {
+        match (&self.name, self.kind.as_str()) {
+            (Some(name), _) => name,
+            (None, "unknown") => "no stack was recorded",
+            (None, "earlier") => "allocated before recording began",
+            _ => "the backward pass",
+        }
+    }
 }
 
 /// A value that the script needed and that could not be known.

@@ -1,6 +1,7 @@
 //! GPU memory, from the allocator's own figures and, in a watched run, the driver's.
 
 use super::case::{Case, ending};
+use super::scene::Scene;
 use super::{patterns, trend};
 use crate::{Bytes, Cause, Clue, Confidence, Finding, GpuOom, Pattern, Phase, Weight};
 
@@ -9,7 +10,7 @@ const ORDINARY_SLACK: f64 = 0.04;
 /// No tensor is this large. Such sizes are garbage read by a mismatched extension.
 const ABSURD: Bytes = Bytes(1 << 46);
 /// What a process holds outside the allocator: the CUDA context and libraries.
-const CONTEXT: Bytes = Bytes::mib(1 << 10);
+pub(super) const CONTEXT: Bytes = Bytes::mib(1 << 10);
 
 /// One failed request, with every figure that the message gave.
 struct Oom<'a> {
@@ -24,10 +25,25 @@ pub(super) fn allocator(case: &Case<'_>) -> Option<Finding> {
     let oom = Oom { case, clue, gpu: clue.gpu.as_ref().unwrap_or(&none) };
     let rules = [huge_request, process_cap, other_process, fragmentation];
     let finding = rules.iter().find_map(|rule| rule(&oom)).unwrap_or_else(|| capacity(&oom));
-    let finding = finding
-        .size("allocated_bytes", oom.gpu.allocated)
-        .size("free_bytes", oom.gpu.free)
-        .size("slack_bytes", oom.gpu.slack);
+    let figures = |finding: Finding| {
+        let finding = finding
+            .size("allocated_bytes", oom.gpu.allocated)
+            .size("free_bytes", oom.gpu.free)
+            .size("slack_bytes", oom.gpu.slack);
+        Finding { phase: clue.phase, ..finding }
+    };
+    let finding = figures(finding);
+    if let Some(scene) = Scene::of(case) {
+        let cause = match finding.cause {
+            Cause::GpuHugeRequest => Cause::GpuHugeRequest,
+            _ => Cause::GpuCapacity,
+        };
+        let short = finding.figures.get("short_bytes").copied().flatten();
+        return Some(
+            scene.explain(finding, figures(oom.finding(cause)).figure("short_bytes", short)),
+        );
+    }
+    // The agent saw no refusal: the job has an allocator of its own, or is on another kind of GPU.
     Some(match finding.cause {
         Cause::GpuCapacity | Cause::GpuHugeRequest if finding.pattern.is_none() => {
             let unexplained = Finding { fixes: Vec::new(), ..finding.clone() };
@@ -169,7 +185,8 @@ fn other_process(oom: &Oom<'_>) -> Option<Finding> {
     let ids = || listed.iter().map(|(pid, _)| *pid);
     let siblings = listed.len() > 1 && ids().max()? - ids().min()? <= listed.len() as u32;
     let misplaced = oom.gpu.device == Some(0) && oom.clue.rank.is_some_and(|rank| rank % 8 > 0);
-    Some(if siblings && oom.gpu.device == Some(0) || misplaced && !listed.is_empty() {
+    let look_like_ranks = siblings && oom.gpu.device == Some(0) || misplaced && !listed.is_empty();
+    Some(if look_like_ranks && Scene::of(oom.case).is_none() {
         finding
             .pattern(Pattern::WrongDevice)
             .fix("call torch.cuda.set_device(local_rank) first, and load checkpoints with map_location=\"cpu\"")

@@ -11,6 +11,7 @@ mod limits;
 mod other;
 mod patterns;
 mod ruled_out;
+mod scene;
 mod trend;
 
 use case::Case;
@@ -59,6 +60,20 @@ pub(crate) fn first_clue(run: &Record) -> Option<&Clue> {
     Case::of_run(run).clue
 }
 
+/// A refusal in a snapshot, which does not say how large the card is or who else is on it.
+pub(crate) fn explain_refusal(clue: Clue) -> Report {
+    let mut report = judge(&Case::of_log(&[clue]));
+    report.ruled_out.retain(|what| what.starts_with("fragmentation"));
+    for finding in &mut report.findings {
+        finding.to_settle = Some(
+            "A snapshot does not show other processes, so the card is taken to be what was reserved \
+             and free. `oomless run --` before the command would show them, and why memory rose."
+                .into(),
+        );
+    }
+    report
+}
+
 pub fn explain_run(run: &Record) -> Report {
     let report = overflow::describe(run, explain_its_end(run));
     let said_killed = Case::of_run(run).says(Cause::HostOomKill).is_some();
@@ -73,7 +88,16 @@ fn explain_its_end(run: &Record) -> Report {
     let last =
         run.last_training().filter(|_| run.end.as_ref().is_none_or(|end| end.exit_code != 0));
     let run = last.as_ref().unwrap_or(run);
-    let report = judge(&Case::of_run(run));
+    let (case, swallowed) = (Case::of_run(run), scene::swallowed(run));
+    let case = match &swallowed {
+        Some(clue) if case.unexplained() => Case { clue: Some(clue), ..case },
+        _ => case,
+    };
+    let report = judge(&case);
+    let allocations = match scene::Scene::of(&case) {
+        Some(scene) => scene.allocations(),
+        None => scene::allocations_at_the_peak(run),
+    };
     let processes = || run.processes.values();
     let steps = case::agent_loaded(run).then(|| case::steps(run));
     let unfinished = run.end.is_none().then(|| {
@@ -104,6 +128,7 @@ fn explain_its_end(run: &Record) -> Report {
                 .filter_map(|process| process.gpu.peak_reserved_bytes)
                 .max(),
         },
+        allocations,
         reason: unfinished,
         assumptions: outside.into_iter().collect(),
         ..report
@@ -129,10 +154,15 @@ fn finish(case: &Case<'_>, mut finding: Finding) -> Finding {
     if let Some(rank) = finding.rank {
         summary += &format!(" on rank {rank}");
     }
+    let phase = finding.phase.filter(|_| finding.pattern == Some(Pattern::TooBig));
+    if let Some(phase) = phase {
+        summary += &format!(" {}", phase.when());
+    }
     let batches = case.trainer().map_or(0, |process| process.batches.count);
     match case.run.map(case::steps) {
+        Some(0) if phase == Some(crate::Phase::Loading) => {}
         Some(0) if case.optimizer().is_some() && (1..=16).contains(&batches) => {
-            summary += " in the first step"
+            summary += if phase.is_some() { " of the first step" } else { " in the first step" }
         }
         Some(steps @ 1..) => summary += &format!(" at step {steps}"),
         _ => {}

@@ -166,7 +166,8 @@ impl Decoder {
         }
         while self.run.front(video).is_none() {
             let source = &mut self.source;
-            self.run.advance(video, &mut self.codecs[0].1, aim, |n| source.fetch(video, file, n))?;
+            self.run
+                .advance(video, &mut self.codecs[0].1, aim, |n| source.fetch(video, file, n))?;
         }
         match self.run.front(video) {
             Some((number, frame)) if number <= aim.0 => {

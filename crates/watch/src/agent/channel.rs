@@ -7,11 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use oomless_diagnose::record::{
-    Allocator, Batch, Holder, Interpreter, Loader, Optimizer, Place, Process, Spills,
+    Allocator, Batch, Examples, Holder, Interpreter, Loader, Moment, Optimizer, Place, Placed,
+    Process, Refusal, Spills,
 };
 use oomless_diagnose::{Bytes, GpuPeaks, Location};
 use serde::Deserialize;
 
+use super::attachments::Attachments;
 use super::readings::{Reading, Unrecorded};
 use crate::probe::Usage;
 
@@ -21,6 +23,8 @@ const RINGS: [u64; 3] = [64 << 10, 64 << 10, 128 << 10];
 const CENSUSES_ASKED_AT: u64 = 8;
 const MOST_LOADERS: usize = 8;
 const MOST_HOLDERS: usize = 24;
+const MOST_PLACED: usize = 24;
+const MOST_EXAMPLES: usize = 4;
 /// Each census makes the next wait this much longer, which bounds their cost over any run.
 const CENSUS_BACKOFF: f64 = 0.03;
 
@@ -44,9 +48,15 @@ enum Note {
         shrunk: Vec<String>,
     },
     Gpu(GpuPeaks),
+    Model(Moment),
+    Placed(Placed),
+    Examples(Examples),
+    Refusal(Box<Refusal>),
     Spills(Spills),
     /// The file beside the channel has a new report of the rehearsal.
     Attached(()),
+    /// The allocator's snapshot of this number is there too.
+    History(u32),
     Died {
         at: f64,
         traceback: String,
@@ -63,7 +73,7 @@ pub(crate) struct Channel {
     pub unrecorded: Unrecorded,
     /// It has news that should be recorded at once.
     pub has_news: bool,
-    has_attachment: bool,
+    attachments: Attachments,
     censuses: u64,
     /// The time, the process's use and its GPU floor at the last census.
     last_census: (f64, Usage, Bytes),
@@ -73,13 +83,13 @@ impl Channel {
     pub fn open(pid: u32, path: PathBuf, started: f64) -> io::Result<Self> {
         Ok(Self {
             file: File::options().read(true).write(true).open(&path)?,
+            attachments: Attachments::beside(&path),
             path,
             read_to: [0; 3],
             process: Process { pid, started, ..Process::default() },
             allocator: None,
             unrecorded: Unrecorded::default(),
             has_news: false,
-            has_attachment: false,
             censuses: 0,
             last_census: Default::default(),
         })
@@ -112,9 +122,8 @@ impl Channel {
         let notes =
             notes.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
         let death = notes.fold(None, |death, note| self.take(note, seconds).or(death));
-        if std::mem::take(&mut self.has_attachment) {
-            let text = fs::read(self.path.with_file_name(self.attachment_name())).ok();
-            self.process.rehearsed = text.and_then(|text| serde_json::from_slice(&text).ok());
+        if std::mem::take(&mut self.attachments.has_news) {
+            self.process.rehearsed = self.attachments.report();
         }
         death
     }
@@ -124,10 +133,6 @@ impl Channel {
         let gpu = &mut self.process.gpu;
         gpu.peak_allocated_bytes = gpu.peak_allocated_bytes.max(seen.peak_allocated_bytes);
         gpu.peak_reserved_bytes = gpu.peak_reserved_bytes.max(seen.peak_reserved_bytes);
-    }
-
-    fn attachment_name(&self) -> String {
-        format!(".{}", self.path.file_name().unwrap_or_default().display())
     }
 
     /// The unread part of a ring. If the writer has lapped us, it starts with a broken line.
@@ -149,7 +154,11 @@ impl Channel {
     fn take(&mut self, note: Note, seconds: f64) -> Option<(f64, String)> {
         let process = &mut self.process;
         self.has_news |= match &note {
-            Note::Gpu(_) | Note::Attached(()) | Note::Spills(_) => false,
+            Note::Gpu(_)
+            | Note::Attached(())
+            | Note::History(_)
+            | Note::Spills(_)
+            | Note::Examples(_) => false,
             Note::Climbing(location) => {
                 process.climbing.as_ref().is_none_or(|place| place.location != *location)
             }
@@ -163,7 +172,22 @@ impl Channel {
             }
             Note::Worker(()) => process.is_worker = true,
             Note::Spills(spills) => process.spills = Some(spills),
-            Note::Attached(()) => self.has_attachment = true,
+            Note::Attached(()) => self.attachments.has_news = true,
+            Note::History(number) => self.attachments.take_history(number),
+            Note::Model(model) => process.model = Some(model),
+            Note::Refusal(refusal) => {
+                process.refusal = Some(Box::new(Refusal { seconds, ..*refusal }))
+            }
+            Note::Placed(new) => {
+                let is_same = |old: &Placed| Placed { bytes: new.bytes, ..old.clone() } == new;
+                process.placed.retain(|old| !is_same(old));
+                process.placed.truncate(MOST_PLACED - 1);
+                process.placed.push(new);
+            }
+            Note::Examples(examples) => {
+                process.examples.drain(..process.examples.len().saturating_sub(MOST_EXAMPLES - 1));
+                process.examples.push(examples);
+            }
             Note::Versions(versions) => process.versions = versions,
             Note::Interpreter(interpreter) => process.interpreter = Some(interpreter),
             Note::Optimizer(optimizer) => {

@@ -1,5 +1,6 @@
 //! Offers the Python agent to the job, and gathers what it reports.
 
+mod attachments;
 mod channel;
 mod readings;
 
@@ -35,6 +36,11 @@ const SOURCES: &[(&str, &str)] = &[
     source!("agent/", "__init__.py"),
     source!("agent/", "census.py"),
     source!("agent/", "channel.py"),
+    source!("agent/", "examples.py"),
+    source!("agent/", "gpu/__init__.py"),
+    source!("agent/", "gpu/holdings.py"),
+    source!("agent/", "gpu/placement.py"),
+    source!("agent/", "gpu/refusals.py"),
     source!("agent/", "monitor.py"),
     source!("agent/", "overflow.py"),
     source!("agent/", "readings.py"),
@@ -54,6 +60,7 @@ const SOURCES: &[(&str, &str)] = &[
     source!("agent/", "session.py"),
     source!("agent/", "source.py"),
     source!("agent/", "torch_hooks.py"),
+    source!("agent/", "torch_state.py"),
     source!("agent/", "versions.py"),
 ];
 
@@ -103,6 +110,7 @@ impl Agent {
             .tempdir_in(place)?;
         let root = folder.path();
         fs::create_dir_all(root.join("agent/rehearsal"))?;
+        fs::create_dir(root.join("agent/gpu"))?;
         fs::create_dir(root.join("channels"))?;
         for (name, source) in SOURCES {
             fs::write(root.join(name), source)?;

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
+use oomless_diagnose::pickle::argument_width;
+
 /// The first pickle of a file that torch wrote before 1.6, or without its zip format.
 const TORCH_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 /// No name that we look for is longer.
@@ -102,13 +104,7 @@ fn step_over(
     let mut memoized = 0;
     loop {
         let opcode = number(file, 1)? as u8;
-        let width = match opcode {
-            b'K' | b'h' | b'q' | b'U' | b'C' | 0x80 | 0x82 | 0x8a | 0x8c => 1,
-            b'M' | 0x83 => 2,
-            b'J' | b'j' | b'r' | b'T' | b'B' | b'X' | 0x84 | 0x8b => 4,
-            b'G' | 0x8d | 0x8e | 0x95 | 0x96 => 8,
-            _ => 0,
-        };
+        let width = argument_width(opcode);
         let argument = number(file, width)?;
         top = match opcode {
             b'.' => return Ok(()),

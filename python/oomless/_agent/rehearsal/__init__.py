@@ -52,8 +52,8 @@ class Rehearsal:
         self._messages = os.path.join(folder, "messages")
         self._progress = Progress(plan["steps"], plan["may_go_on"])
         self._undrawn = Undrawn(plan["gpus"])
-        self._mirrors, self._guesses, self._peaks = Mirrors(), Guesses(), Peaks()
-        self._facts: dict[str, object] = {"architectures": private.architectures()}
+        self._mirrors, self._guesses, self._peaks = Mirrors(), Guesses(), Peaks(channel)
+        self._facts: dict[str, object] = {}
         self._reported: object = None
         # The process that started CUDA. Its forks, such as DataLoader workers, report nothing.
         self._owner: int | None = None
@@ -211,6 +211,8 @@ class Rehearsal:
     def _report(self) -> None:
         progress = self._progress
         report = self._facts | {
+            # Asking for these keeps a later fork from using CUDA, so it waits until now.
+            "architectures": private.architectures(),
             "shapes_varied": progress.shapes_varied,
             "epoch_finished": progress.epoch_finished,
             "evaluated": progress.evaluated,

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch_hooks import in_backward
 from . import guesses, host, nullgpu, private
 from .guesses import Guesses
 from .mirrors import Mirrors, Trust, Value, is_small
@@ -208,7 +209,7 @@ def _is_gradient(tensor: Tensor) -> bool:
 
     Autograd adds in place only to a storage that nothing else refers to, as a mirror would.
     """
-    if not (tensor.is_floating_point() and private.in_backward()):
+    if not (tensor.is_floating_point() and in_backward()):
         return False
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename == __file__:

@@ -61,10 +61,6 @@ def load_nvrtc() -> None:
         ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libcaffe2_nvrtc.so"))
 
 
-def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
-
-
 def operations_with_cuda_kernels(namespace: str) -> Iterator[str]:
     """Those that choose a device themselves already have a kernel at our key, and are left out."""
     taken = set(_C._dispatch_get_registrations_for_dispatch_key("BackendSelect"))
@@ -135,12 +131,6 @@ def unboxed_group(group: Any) -> Any:
 
 def uses_nccl(group: Any) -> bool:
     return "nccl" in group._get_backend(torch.device("cuda")).name()
-
-
-def own_tensors(module: Any) -> Iterator[torch.Tensor]:
-    """Its parameters and buffers, without running any of its code."""
-    tables = vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
-    return (tensor for table in tables for tensor in table.values() if tensor is not None)
 
 
 def is_sharded(weight: Any) -> bool:

@@ -8,7 +8,7 @@ use crate::{Bytes, Confidence, Finding, Pattern};
 /// In seconds. A rise with no steps that lasts longer is no one operation.
 const LONGEST_OPERATION: f64 = 60.0;
 /// The agent's name for the items of a tensor whose graph keeps getting deeper.
-const DEEP_GRAPH: &str = "graph";
+pub(in crate::rules) const DEEP_GRAPH: &str = "graph";
 
 /// Of the variables that kept growing and pass `suits`, the one most likely to hold the leak.
 pub(in crate::rules) fn holder<'a>(
@@ -77,7 +77,7 @@ pub(in crate::rules) fn gpu_holder_of<'a>(case: &Case<'a>, amount: f64) -> Optio
         .or_else(|| holder(case, keeps_graphs))
 }
 
-fn keeps_graphs(holder: &Holder) -> bool {
+pub(in crate::rules) fn keeps_graphs(holder: &Holder) -> bool {
     holder.graph && (holder.rises > 1 || holder.holds != DEEP_GRAPH && holder.items >= 8)
 }
 

@@ -5,8 +5,11 @@ mod outlier;
 mod too_big;
 mod workers;
 
-pub(super) use leak::{describe_holder, gpu_holder_of, holder, holder_of};
-pub(super) use outlier::describe_outlier;
+pub(super) use leak::{
+    DEEP_GRAPH, describe_holder, gpu_holder_of, holder, holder_of, keeps_graphs,
+};
+pub(super) use outlier::{describe_outlier, name_examples, suspects};
+pub(super) use too_big::state_copies;
 pub(super) use workers::describe_queue;
 
 use super::case::{self, Case, ending, peak};

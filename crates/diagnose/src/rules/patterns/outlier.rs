@@ -1,12 +1,44 @@
 //! One batch that is far larger than the rest.
 
 use super::{LARGE_SHARE, Shortage, rise, shape};
-use crate::record::{Batch, Record, Sample};
+use crate::record::{Batch, Process, Record, Sample};
 use crate::rules::case::{Case, ending, peak, queued};
 use crate::{Cause, Confidence, Finding, Pattern};
 
 /// A batch this many times the usual one is an outlier.
 const OUTLIER: f64 = 2.0;
+
+/// How many examples a sentence lists.
+const MOST_NAMED: usize = 8;
+
+/// The batches that a process may have died on, newest first. Trainers fetch ahead: by one batch, or
+/// by all those of a step.
+pub(in crate::rules) fn suspects(process: &Process) -> impl Iterator<Item = &Batch> {
+    let newest = process.batches.recent.iter().rev();
+    let of_last_step = newest.clone().take_while(|batch| batch.step == process.steps).count();
+    newest.take(if process.steps > 0 { (of_last_step + 1).clamp(2, 16) } else { 2 })
+}
+
+/// A sentence on the examples in a batch, if its sampler showed them.
+pub(in crate::rules) fn name_examples(process: &Process, batch: &Batch) -> Option<String> {
+    let examples = process.examples.iter().rfind(|examples| examples.shapes == batch.shapes)?;
+    let listed = |indices: &[i64], count: usize| {
+        let first: Vec<_> = indices.iter().take(MOST_NAMED).map(i64::to_string).collect();
+        match count.saturating_sub(first.len()) {
+            0 => first.join(", "),
+            more => format!("{} and {more} more", first.join(", ")),
+        }
+    };
+    let (dataset, all) = (&examples.dataset, listed(&examples.indices, examples.count));
+    Some(match examples.long[..] {
+        [] => format!("It held these examples of {dataset}: {all}."),
+        [one] => format!("The long example is {dataset}[{one}], in a batch of {all}."),
+        _ => format!(
+            "The long examples of {dataset} are {}.",
+            listed(&examples.long, examples.long.len())
+        ),
+    })
+}
 
 /// The batch that the job died on, a usual one, and the largest that it got through.
 fn outsized_batch<'a>(case: &Case<'a>) -> Option<(&'a Batch, &'a Batch, &'a Batch)> {
@@ -15,11 +47,7 @@ fn outsized_batch<'a>(case: &Case<'a>) -> Option<(&'a Batch, &'a Batch, &'a Batc
         .filter(|process| rank.is_none() || process.rank.is_none() || process.rank == rank)
         .find_map(|process| {
             let batches = &process.batches;
-            // Trainers fetch ahead: by one batch, or by all those of a step.
-            let of_last_step =
-                batches.recent.iter().rev().take_while(|batch| batch.step == process.steps).count();
-            let suspects = if process.steps > 0 { (of_last_step + 1).clamp(2, 16) } else { 2 };
-            let earlier = batches.recent.len().checked_sub(suspects)?;
+            let earlier = batches.recent.len() - suspects(process).count();
             let (index, failed) = batches
                 .recent
                 .iter()
@@ -60,6 +88,7 @@ pub(in crate::rules) fn describe_outlier(case: &Case<'_>, finding: Finding) -> O
                 shape(failed_shape),
                 shape(usual_shape)
             ))
+            .because(case.processes().find_map(|process| name_examples(process, failed)))
             .fix(match failed_shape.get(1..) == usual_shape.get(1..) {
  true => format!("feed it in parts no larger than {}, and under torch.no_grad() if this is evaluation", shape(safe_shape)),
  false => format!("cut or split long examples: the largest batch that got through was {}", shape(safe_shape)),

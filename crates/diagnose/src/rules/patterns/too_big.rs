@@ -6,7 +6,7 @@ use crate::rules::case::{self, Case, peak};
 use crate::{Bytes, Finding, Pattern};
 
 /// How many copies of the weights an optimizer keeps as its state.
-fn state_copies(name: &str, momentum: bool) -> Option<f64> {
+pub(in crate::rules) fn state_copies(name: &str, momentum: bool) -> Option<f64> {
     match name {
         "SGD" => Some(f64::from(u8::from(momentum))),
         "Adam" | "AdamW" | "NAdam" | "RAdam" | "Adamax" | "Adadelta" => Some(2.0),
