@@ -77,5 +77,6 @@ class Examples:
         found = (_long_rows(now, old, len(indices)) for now, old in pairs if now.dim() == len(old))
         long = [indices[row] for row in next(filter(None, found), [])]
         named = {"indices": indices[:MOST_NAMED], "long": long[:MOST_NAMED]}
-        facts = {"dataset": type(dataset).__name__, "shapes": shapes, "count": len(indices)}
+        name = "dataset" if type(dataset) is list else type(dataset).__name__
+        facts = {"dataset": name, "shapes": shapes, "count": len(indices)}
         self._channel().note(examples=named | facts)

@@ -24,6 +24,7 @@ pub struct Refusal {
     pub reserved: Bytes,
     /// Innermost first.
     pub stack: Vec<Frame>,
+    /// Autograd was recording, and some weight needs a gradient.
     pub gradients_on: bool,
     pub batches_since_backward: u64,
     /// No backward pass has followed a batch of the dataset that gave the last one.

@@ -52,6 +52,7 @@ class Holdings(Census):
         self._optimizers: dict[int, Any] = {}
         self._weights: Counter[tuple[int, ...]] = Counter()
         self._weight_bytes = 0
+        self._is_frozen = False
         self._shapes: dict[tuple[int, ...], None] = {}
         self.storages: dict[int, tuple[str, int]] = {}
 
@@ -68,6 +69,7 @@ class Holdings(Census):
         return {
             "variables": self.located(largest + with_graphs),
             "model": totals(self.storages),
+            "gradients_on": torch.is_grad_enabled() and not self._is_frozen,
             "all_weights": self._weight_bytes,
             "matrices": [[*shape, count] for shape, count in widest],
             "shapes": [*islice(reversed(self._shapes), MOST_SHAPES)],
@@ -103,6 +105,7 @@ class Holdings(Census):
     def _walked(self) -> None:
         weights = {id(weight): weight for weight in self._all_weights()}.values()
         self._weight_bytes = sum(weight.numel() * weight.itemsize for weight in weights)
+        self._is_frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
         self._weights = Counter(tuple(weight.shape) for weight in weights if weight.dim() == 2)
         self.storages = model_storages(weights, self._optimizers.values(), self._device)
 

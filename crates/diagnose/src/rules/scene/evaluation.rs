@@ -11,11 +11,19 @@ const PILE: f64 = 0.25;
 
 pub(super) fn evaluation(scene: &Scene<'_>, finding: Finding) -> Option<Account> {
     let refusal = scene.refusal;
+    if !matches!(scene.phase, Phase::Forward | Phase::Loss) {
+        return None;
+    }
     let sign = sign_of_evaluation(scene);
-    let finding = match (scene.phase, refusal.gradients_on) {
-        (Phase::Forward | Phase::Loss, true) => with_gradients(scene, finding, &sign?),
-        (Phase::Forward | Phase::Loss, false) => piling_up(scene, finding, sign.is_some())?,
-        _ => return None,
+    // The line that gathers the outputs is often just outside `no_grad`.
+    let may_pile = sign.is_some() || !refusal.gradients_on || refusal.batches_since_backward > 2;
+    let piled = may_pile.then(|| piling_up(scene, finding.clone(), sign.is_some())).flatten();
+    let in_the_model =
+        scene.phase == Phase::Loss || refusal.stack.iter().any(Frame::calls_a_module);
+    let builds_graphs = refusal.gradients_on && (in_the_model || graphs(scene).is_some());
+    let finding = match piled {
+        Some(finding) => finding,
+        None => with_gradients(scene, finding, &sign.filter(|_| builds_graphs)?),
     };
     Some(account(scene, finding))
 }
@@ -38,7 +46,7 @@ fn account(scene: &Scene<'_>, finding: Finding) -> Account {
 }
 
 /// Why this is taken for an evaluation.
-fn sign_of_evaluation(scene: &Scene<'_>) -> Option<String> {
+pub(super) fn sign_of_evaluation(scene: &Scene<'_>) -> Option<String> {
     let refusal = scene.refusal;
     let names = pattern!(
         r"^_?(do_|run_)?(eval|evaluate|evaluation|val|valid|validate|validation|infer|inference|predict|prediction)(_\w+)?$
@@ -131,6 +139,7 @@ fn piling_up(scene: &Scene<'_>, finding: Finding, is_evaluating: bool) -> Option
         let is_pile =
             holder.items > 2 && (is_evaluating || holder.function.as_deref() != Some("forward"));
         (is_pile || is_joined(holder))
+            && !holder.graph
             && holder.gpu_bytes.of(room) >= PILE
             && holder.gpu_bytes * 0.75 <= risen
     });

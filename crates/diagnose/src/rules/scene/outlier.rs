@@ -1,5 +1,6 @@
 //! A batch beyond any that the job had trained on.
 
+use super::evaluation::sign_of_evaluation;
 use super::{Account, Scene};
 use crate::record::{Batch, Pair};
 use crate::rules::patterns::{name_examples, shape, suspects};
@@ -59,6 +60,7 @@ pub(super) fn outlier(scene: &Scene<'_>, finding: Finding) -> Option<Account> {
             shape(usual),
             shape(&length.longest.1.shapes[length.tensor]),
         ))
+        .because(sign_of_evaluation(scene).map(|sign| format!("This was an evaluation: {sign}.")))
         .because(name_examples(scene.process, failed));
     let rows = dimensions.first().filter(|_| length.axis > 0);
     let fewer =
