@@ -1,7 +1,7 @@
 //! The report as JSON.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use oomless_diagnose::Report;
 
@@ -15,6 +15,10 @@ pub struct Json {
 }
 
 impl Json {
+    pub fn path(&self) -> Option<&Path> {
+        self.json.as_deref()
+    }
+
     pub fn is_standard_output(&self) -> bool {
         self.json.as_ref().is_some_and(|path| path.as_os_str() == "-")
     }

@@ -6,6 +6,8 @@ mod explain;
 #[cfg(target_os = "linux")]
 mod fit;
 mod json;
+mod page;
+mod report;
 #[cfg(target_os = "linux")]
 mod run;
 mod text;
@@ -35,6 +37,8 @@ enum Verb {
     /// Check this machine and Python environment. Exits 0 if sound, 1 if not, 2 if unsure.
     #[cfg(target_os = "linux")]
     Doctor(doctor::Doctor),
+    /// Draw a run as one HTML page that needs no network.
+    Report(report::Report),
 }
 
 fn main() -> ExitCode {
@@ -48,5 +52,6 @@ fn main() -> ExitCode {
         Verb::Explain(explain) => explain.execute(),
         #[cfg(target_os = "linux")]
         Verb::Doctor(doctor) => doctor.execute(),
+        Verb::Report(report) => report.execute(),
     }
 }

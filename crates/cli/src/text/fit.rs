@@ -22,6 +22,7 @@ const COMMON: [&str; 14] = [
     "B200",
     "B300",
 ];
+const TEMPORARIES: &str = "its temporaries";
 // The JSON has the rest of each.
 const MOST_CARDS: usize = 5;
 const MOST_ASSUMPTIONS: usize = 10;
@@ -91,7 +92,7 @@ fn headline(page: &mut Page, report: &Report, fit: &Fit) {
     }
 }
 
-fn needs(fit: &Fit) -> Option<String> {
+pub fn needs(fit: &Fit) -> Option<String> {
     let least = fit.needs_at_least_bytes?.to_string();
     Some(match fit.needs_at_most_bytes.map(|most| most.to_string()) {
         Some(most) if most == least => most,
@@ -113,29 +114,36 @@ fn peak(page: &mut Page, fit: &Fit, device: &DeviceNeed) {
         ),
     );
     if fit.devices.len() > 1 {
-        let mut devices: Vec<_> = fit.devices.iter().collect();
-        devices.sort_by_key(|device| device.index);
-        let each = devices
-            .iter()
-            .map(|device| format!("{}: {}", device.index, device.needs_at_most_bytes));
-        page.row("By GPU", &each.collect::<Vec<_>>().join(", "));
+        page.row("By GPU", &by_gpu(fit));
     }
-    let split = device.split;
-    let parts = [
-        ("weights", Some(split.weights_bytes)),
-        ("gradients", Some(split.gradients_bytes)),
-        ("optimizer state", Some(split.optimizer_state_bytes)),
-        ("its temporaries", Some(split.optimizer_temporaries_bytes).filter(|size| size.0 > 0)),
-        ("activations", Some(split.activations_bytes)),
-        ("slack", Some(split.slack_bytes)),
-    ];
-    let parts = parts.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", size?)));
+    let parts = parts(device).into_iter().filter(|(name, size)| size.0 > 0 || *name != TEMPORARIES);
+    let parts = parts.map(|(name, size)| format!("{name} {size}"));
     page.row("Peak", &parts.collect::<Vec<_>>().join(", "));
     page.allocations(&device.largest);
 }
 
+pub fn by_gpu(fit: &Fit) -> String {
+    let mut devices: Vec<_> = fit.devices.iter().collect();
+    devices.sort_by_key(|device| device.index);
+    let each =
+        devices.iter().map(|device| format!("{}: {}", device.index, device.needs_at_most_bytes));
+    each.collect::<Vec<_>>().join(", ")
+}
+
+/// What a device's peak is made of.
+pub fn parts(DeviceNeed { split, .. }: &DeviceNeed) -> [(&'static str, Bytes); 6] {
+    [
+        ("weights", split.weights_bytes),
+        ("gradients", split.gradients_bytes),
+        ("optimizer state", split.optimizer_state_bytes),
+        (TEMPORARIES, split.optimizer_temporaries_bytes),
+        ("activations", split.activations_bytes),
+        ("slack", split.slack_bytes),
+    ]
+}
+
 /// One well-known card of each size as sold, the smallest first.
-fn cards(fit: &Fit) -> String {
+pub fn cards(fit: &Fit) -> String {
     let size = |label: &String| label.rsplit(' ').next().map(String::from);
     let is_common =
         |label: &&String| label.rsplit_once(' ').is_some_and(|(model, _)| COMMON.contains(&model));

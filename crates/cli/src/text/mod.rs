@@ -2,8 +2,8 @@
 
 #[cfg(target_os = "linux")]
 pub mod doctor;
-mod fit;
-mod overflow;
+pub mod fit;
+pub mod overflow;
 pub mod restarts;
 mod snapshot;
 
@@ -44,8 +44,24 @@ pub fn render(report: &Report) -> String {
     overflow::render(&mut page, report);
     if let Some(record) = &report.record {
         page.unwrapped("Record", &inert(record));
+        page.line(format_args!("\n  More: oomless report{}", inert(&argument_for(record))));
     }
     page.0
+}
+
+/// The first line of the text, bare.
+pub fn headline(report: &Report) -> String {
+    let text = anstream::adapter::strip_str(&render(report)).to_string();
+    text.lines().next().unwrap_or_default().trim_start_matches("oomless: ").into()
+}
+
+/// What names a record in a command. The newest needs no name.
+fn argument_for(record: &str) -> String {
+    #[cfg(target_os = "linux")]
+    if oomless_watch::newest_record().is_some_and(|newest| newest == Path::new(record)) {
+        return String::new();
+    }
+    format!(" {}", shlex::try_quote(record).unwrap_or_default())
 }
 
 fn render_the_end(page: &mut Page, report: &Report) {
@@ -108,7 +124,7 @@ fn nothing_found(report: &Report) -> String {
     format!("the job ended well{steps}{peak}")
 }
 
-fn listed(items: &[String]) -> String {
+pub fn listed(items: &[String]) -> String {
     match items {
         [rest @ .., last] if !rest.is_empty() => format!("{} or {last}", rest.join(", ")),
         _ => items.concat(),
