@@ -1,6 +1,6 @@
 """What oomless costs, each figure beside its baseline in the same run.
 
-.venv/bin/python benchmarks/overhead.py [slowdown] [startup] [memory] [explain]
+.venv/bin/python benchmarks/overhead.py [slowdown] [gpu] [startup] [memory] [explain]
 """
 
 import argparse
@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 OOMLESS = str(Path(sys.executable).with_name("oomless"))
 WATCHED = [OOMLESS, "run", "--"]
 DEATH = HERE.parent / "tests" / "logs" / "13.log"
-PAIRS, TURNS, WARM_UP_TURNS = 6, 36, 4
+PAIRS, TURNS, WARM_UP_TURNS = int(os.environ.get("PAIRS", 6)), 36, 4
 
 Command = Sequence[str]
 
@@ -74,8 +74,8 @@ def take_turns(commands: list[Command]) -> list[float]:
         ]
 
 
-def slowdown() -> None:
-    for kind in ("waiting", "computing"):
+def slowdown(kinds: Sequence[str] = ("waiting", "computing")) -> None:
+    for kind in kinds:
         job = [sys.executable, str(HERE / "job.py"), kind]
         pairs = [take_turns([job, [*WATCHED, *job]]) for _ in range(PAIRS)]
         changes = [100 * (watched / plain - 1) for plain, watched in pairs]
@@ -85,6 +85,15 @@ def slowdown() -> None:
             f"(standard error {statistics.stdev(changes) / PAIRS**0.5:.2f}, {PAIRS} pairs)",
             flush=True,
         )
+
+
+def gpu() -> None:
+    """On the null GPU. Without its PYTHONPATH, `fit` lends the card and rehearses nothing."""
+    if "OOMLESS_NULLGPU" in os.environ:
+        return slowdown(("gpu", "long-gpu"))
+    inside = ["env", "-u", "PYTHONPATH", sys.executable, __file__, "gpu"]
+    subprocess.run([OOMLESS, "fit", "--gpu", "8GiB", "--", *inside], stderr=subprocess.DEVNULL)
+    return None
 
 
 def startup() -> None:
@@ -180,7 +189,8 @@ def explain() -> None:
 
 
 def main() -> None:
-    benchmarks = {bench.__name__: bench for bench in (slowdown, startup, memory, explain)}
+    every: list[Callable[[], None]] = [slowdown, gpu, startup, memory, explain]
+    benchmarks = {bench.__name__: bench for bench in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(benchmarks))
     with tempfile.TemporaryDirectory() as state:

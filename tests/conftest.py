@@ -9,7 +9,9 @@ from limits import Confinement, why_not_confinable
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-root", action="store_true", help="fail, not skip, without root")
+    parser.addoption(
+        "--require-root", action="store_true", help="fail, not skip, without root or a browser"
+    )
     parser.addoption("--repeat", type=int, default=1, help="run each fault this many times")
 
 

@@ -280,7 +280,9 @@ class Census:
             self._count(path, cache, len(cache))
             self._caches.add(id(cache))
         elif kind is MethodType:
-            self._add(path, value.__self__)
+            # Torch's frames hold the agent's hooks, and the agent's own tables grow too.
+            if type(value.__self__) is not torch_hooks.Hooks:
+                self._add(path, value.__self__)
         elif kind is FunctionType:
             self._enter_function(value)
         elif issubclass(kind, type):

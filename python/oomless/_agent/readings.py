@@ -26,6 +26,8 @@ HOST_RISE = 1.01
 MOST_FEEDS, MOST_WAITING = 16, 256
 # A trainer may load this many batches before it uses the first.
 MOST_ACCUMULATED = 64
+# What stands for a loader, where batches are the model's inputs.
+MODEL_CALLS = (False, True)
 
 Batch = tuple[int, list[list[int]]]
 _NO_BATCH: Batch = (0, [])
@@ -108,12 +110,15 @@ class Readings:
             self._feeds[loader] = Feed()
         before, feed = self._feed, self._feeds[loader]
         self._feed = feed
+        is_training = feed is before is self._trained_on and feed.ahead <= MOST_ACCUMULATED
+        if loader in MODEL_CALLS and feed.ahead > 0:
+            # The model was called before, and no backward pass followed.
+            feed.waiting[-1:], feed.ahead, is_training = [], 0, False
         if len(feed.waiting) >= MOST_WAITING:
             feed.waiting[:-1] = [max(feed.waiting[:-1], key=_SIZE)]
         feed.waiting.append((size, shapes))
         feed.ahead += 1
         self._is_wanted |= size > self._large
-        is_training = feed is before is self._trained_on and feed.ahead <= MOST_ACCUMULATED
         if self._is_unused and not is_training:
             # Evaluation takes no step, and may go on for long. Its peak is no training batch's.
             if time.monotonic() >= self._due:
@@ -128,7 +133,7 @@ class Readings:
     def _backward_begins(self) -> None:
         if not torch_hooks.in_backward():
             self._trained_on, self._is_unused = self._feed, False
-            self._feed.ahead -= 1
+            self._feed.ahead = max(self._feed.ahead - 1, 0)
             if self._is_wanted:
                 self._paced(self._read_forward)
 

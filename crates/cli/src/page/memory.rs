@@ -12,7 +12,9 @@ use super::section;
 const DETAIL: u32 = 600;
 /// A lesser resource gets a chart once the job has used this share of it.
 const WORTH_A_CHART: f64 = 0.5;
-pub const PEAK_NOTE: &str = "A step's peak is exact where it set a record. Otherwise it is what was held as the backward pass began.";
+/// A curve that is within this factor of another would only hide it.
+const APART: f64 = 1.05;
+const PEAK_NOTE: &str = "A step's peak is exact where it set a record. Otherwise it is what was held as the backward pass began.";
 
 pub struct Story<'a> {
     pub report: &'a Report,
@@ -25,6 +27,7 @@ pub struct Story<'a> {
     last_step: u64,
     end: (u64, f64),
     restarts: Vec<Mark>,
+    death: Option<Mark>,
 }
 
 /// A resource besides memory that can run out.
@@ -74,7 +77,8 @@ impl<'a> Story<'a> {
         let last_step = steps.saturating_add((report.exit_code != Some(0)).into()).max(1);
         let seconds = run.samples.iter().map(|sample| sample.seconds).fold(0.0, f64::max);
         let end = (offset.0.saturating_add(last_step), offset.1 + seconds);
-        Self { report, run, earlier, offset, last_step, end, restarts }
+        let story = Self { report, run, earlier, offset, last_step, end, restarts, death: None };
+        Self { death: story.death(), ..story }
     }
 
     pub fn seconds(&self) -> f64 {
@@ -154,21 +158,19 @@ impl<'a> Story<'a> {
         self.placed(&points.collect::<Vec<_>>())
     }
 
+    fn death(&self) -> Option<Mark> {
+        let end = self.run.end.as_ref().filter(|end| end.exit_code != 0)?;
+        // A process takes a while to go, and a launcher longer.
+        let last_readings = self.timelines().filter_map(|(_, timeline)| timeline.gpu.last());
+        let last_reading = last_readings.map(|point| point.seconds).reduce(f64::max);
+        let last_reading = last_reading.filter(|_| self.is_of_the_gpu());
+        let seconds = last_reading.map_or(self.end.1, |seconds| seconds + self.offset.1);
+        let label = if end.interrupted { "stopped" } else { "died" }.into();
+        Some(Mark { step: self.end.0, seconds, class: "died", label })
+    }
+
     fn chart(&self, curves: Vec<Curve>, limit: Option<(String, u64)>, detail: u32) -> Chart {
-        let died = self.run.end.as_ref().filter(|end| end.exit_code != 0).map(|end| {
-            let label = match self.figure("requested_bytes") {
-                _ if end.interrupted => "stopped".into(),
-                Some(request) => format!("died asking for {}", Bytes(request)),
-                None => "died".into(),
-            };
-            // A process takes a while to go, and a launcher longer.
-            let trainers = self.run.processes.values().filter(|process| process.has_trained());
-            let ended =
-                trainers.map(|process| process.ended.unwrap_or(end.seconds)).reduce(f64::max);
-            let seconds = ended.map_or(self.end.1, |ended| ended + self.offset.1);
-            Mark { step: self.end.0, seconds, class: "died", label }
-        });
-        let marks = died.into_iter().chain(self.restarts.iter().cloned()).collect();
+        let marks = self.death.iter().chain(&self.restarts).cloned().collect();
         Chart { unit: Unit::Bytes, curves, limit, marks, end: self.end, detail }
     }
 
@@ -228,6 +230,10 @@ impl<'a> Story<'a> {
         let (process, timeline) = self.foremost(|timeline| &timeline.gpu)?;
         let mut chart = self.gpu_of((process, timeline), &self.earlier, DETAIL);
         chart.curves.push(self.others("other processes' peaks", process.pid, |it| &it.gpu));
+        let request = self.figure("requested_bytes").filter(|_| self.is_of_the_gpu());
+        if let Some(request) = request.filter(|_| self.death.is_some()) {
+            chart.marks[0].label += &format!(" asking for {}", Bytes(request));
+        }
         let others = self.timelines().filter(|(other, _)| other.pid != process.pid);
         chart.marks.extend(others.flat_map(|(other, timeline)| self.spills(other, timeline)));
         let title = match process.rank {
@@ -261,13 +267,19 @@ impl<'a> Story<'a> {
         pieces.clone().flatten().next()?;
         let peak = |point: &Point| Some(point.peak.0);
         let mut curves = vec![Curve::new("whole job", Look::Peak, pieces, peak)];
-        if let Some((process, timeline)) = self.foremost(|timeline| &timeline.host) {
+        // A lone process is the whole job, but for the spikes that only it saw.
+        let is_apart = |(_, timeline): &(&Process, &Timeline)| {
+            self.run.timelines.len() > 1 || timeline.host.iter().any(|it| it.peak > it.held * APART)
+        };
+        if let Some((process, timeline)) = self.foremost(|it| &it.host).filter(is_apart) {
             let own = [self.placed(&timeline.host)];
             curves.push(Curve::new(&name(process), Look::Second, &own, peak));
             curves.push(self.others("other processes", process.pid, |timeline| &timeline.host));
         }
         let limit = self.run.limits.memory();
-        if self.run.samples.iter().any(|it| it.used.of(limit) > WORTH_A_CHART) {
+        let used = self.run.samples.iter().map(|sample| sample.used).max().unwrap_or_default();
+        if used.of(limit) > WORTH_A_CHART && Some(used) > self.host_peak().map(|peak| peak * APART)
+        {
             let used = [self.sampled(|sample| Some(sample.used.0))];
             curves.push(Curve::new("all that counts against the limit", Look::Around, &used, peak));
         }

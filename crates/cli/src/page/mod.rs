@@ -53,7 +53,7 @@ pub fn render(report: &Report, run: Option<&Record>) -> String {
                         (batches::render(story))
                     }
                     (tables::allocations(report))
-                    @if let Some(run) = run { (tables::growing(run)) }
+                    @if let Some(run) = run { (tables::growing(report, run)) }
                     (tables::restarts(report))
                     (tables::spills(report))
                     @if let Some(story) = &story { (processes::render(story)) }

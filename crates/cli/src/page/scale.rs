@@ -2,7 +2,7 @@
 
 use oomless_diagnose::Bytes;
 
-const MOST_TICKS: f64 = 5.0;
+const MOST_TICKS: f64 = 6.0;
 const SIZES: [(f64, &str); 5] = [
     (1.0, " B"),
     (1024.0, " KiB"),

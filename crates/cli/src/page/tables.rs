@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use maud::{Markup, html};
-use oomless_diagnose::record::{Record, Restart};
+use oomless_diagnose::record::{Holder, Record, Restart};
 use oomless_diagnose::{Bytes, Report};
 
 use super::memory::name;
@@ -13,6 +13,7 @@ use crate::text;
 
 const MOST_ALLOCATIONS: usize = 30;
 const MOST_HOLDERS: usize = 12;
+const WORTH_A_ROW: Bytes = Bytes::mib(1);
 
 /// Nothing, if there are no rows.
 fn table(title: &str, note: &str, heads: &[&str], rows: Vec<Markup>) -> Markup {
@@ -83,27 +84,32 @@ pub fn allocations(report: &Report) -> Markup {
     table("Largest allocations", note, &["Size", "Tensors", "Kind", "Made at"], rows.collect())
 }
 
-pub fn growing(run: &Record) -> Markup {
+pub fn growing(report: &Report, run: &Record) -> Markup {
     let processes = run.processes.values();
     let mut holders: Vec<_> =
         processes.flat_map(|process| process.holders.iter().map(move |it| (process, it))).collect();
+    let is_blamed = |holder: &Holder| {
+        holder.location.is_some() && report.findings.iter().any(|it| it.location == holder.location)
+    };
     // One that a single census found larger may only have been filled.
-    holders.retain(|(_, holder)| holder.rises > 1);
+    holders.retain(|(_, it)| {
+        is_blamed(it) || it.rises > 1 && (it.graph || it.bytes + it.gpu_bytes >= WORTH_A_ROW)
+    });
     holders.sort_by_key(|(_, it)| Reverse((it.graph, it.bytes + it.gpu_bytes, it.items)));
     let rows = holders.iter().take(MOST_HOLDERS).map(|(process, holder)| {
-        let sizes = [(holder.bytes, "on the host"), (holder.gpu_bytes, "on the GPU")];
-        let sizes =
-            sizes.iter().filter(|(size, _)| size.0 > 0).map(|(size, at)| format!("{size} {at}"));
-        let graph = holder.graph.then(|| "their autograd graphs".to_owned());
+        let sizes = [(holder.gpu_bytes, "on the GPU"), (holder.bytes, "on the host")];
+        let sizes = sizes.iter().filter(|(size, _)| *size >= WORTH_A_ROW);
+        let graph = holder.graph.then(|| "autograd graphs".to_owned());
         html! {
-            td { code { (holder.name) } }
-            td { (count(holder.items)) " × " (holder.holds) }
-            td { (sizes.chain(graph).collect::<Vec<_>>().join(", and ")) }
-            td { (name(process)) }
+            td.prose { code { (holder.name) } br; small { (name(process)) } }
+            td.prose {
+                (count(holder.items)) " × " (holder.holds)
+                @for what in sizes.map(|(size, at)| format!("{size} {at}")).chain(graph) { br; small { (what) } }
+            }
             td.wide { @if let Some(at) = &holder.location { (place(at)) } }
         }
     });
-    let heads = ["Variable", "Items", "Holding", "In", "Added to at"];
+    let heads = ["Variable", "Holds", "Added to at"];
     let note = "As they were when last counted. Sizes are estimates from a few items.";
     table("Variables that grew", note, &heads, rows.collect())
 }

@@ -9,6 +9,8 @@ use super::scale::{Unit, count};
 use super::{percent, place, section};
 use crate::text;
 
+const NEARLY_FULL: f64 = 0.85;
+
 fn capitalised(text: &str) -> String {
     let mut letters = text.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
@@ -115,7 +117,7 @@ pub fn figures(report: &Report, story: Option<&Story<'_>>) -> Markup {
                     (peak)
                     @if let Some(limit) = limit {
                         small { " of " (limit) }
-                        span.bar { i style={ "width:" (percent(peak.of(limit))) } {} }
+                        span.bar.full[peak.of(limit) > NEARLY_FULL] { i style={ "width:" (percent(peak.of(limit))) } {} }
                     }
                 }
             }
