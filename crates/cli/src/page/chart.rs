@@ -255,7 +255,7 @@ impl Chart {
                     path class={ "under " (class) } d=(format!("M{:.0} {SIDE}{line}L{:.0} {SIDE}", first.0, last.0)) {}
                 }
                 // It starts with a stroke of no length, so that a lone spot shows as a dot.
-                path class=(class) d=(format!("M{:.0} {:.0}{line}", first.0, first.1)) {}
+                path.(class).lone[corners.len() == 1] d=(format!("M{:.0} {:.0}{line}", first.0, first.1)) {}
             })
         };
         html! {

@@ -125,7 +125,8 @@ impl<'a> Story<'a> {
     /// One process's own readings catch spikes that samples of the whole job miss.
     pub fn host_peak(&self) -> Option<Bytes> {
         let own = self.timelines().filter_map(|(_, timeline)| highest(&timeline.host));
-        own.chain(self.report.peak_host_bytes).max()
+        let earlier = self.earlier.iter().filter_map(|outline| highest(&outline.host));
+        own.chain(earlier).chain(self.report.peak_host_bytes).max()
     }
 
     pub fn host_limit(&self) -> Option<(String, u64)> {

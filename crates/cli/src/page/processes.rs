@@ -2,6 +2,7 @@
 
 use maud::{Markup, html};
 use oomless_diagnose::Bytes;
+use oomless_diagnose::record::Process;
 
 use super::chart::Chart;
 use super::memory::{Story, name};
@@ -11,6 +12,11 @@ use super::section;
 const DETAIL: u32 = 200;
 /// Past this many rows, the processes that do not train are folded away.
 const MOST_OPEN: usize = 12;
+
+/// A rank may have died before it could train.
+fn leads(process: &Process) -> bool {
+    process.has_trained() || process.rank.is_some() && !process.is_worker
+}
 
 pub fn render(story: &Story<'_>) -> Markup {
     let mut rows: Vec<_> = story
@@ -27,7 +33,7 @@ pub fn render(story: &Story<'_>) -> Markup {
     if rows.is_empty() {
         return html! {};
     }
-    rows.sort_by_key(|(process, _)| (!process.has_trained(), process.rank, process.is_worker));
+    rows.sort_by_key(|(process, _)| (!leads(process), process.rank.is_none(), process.rank));
     let most = [0, 1]
         .map(|which| rows.iter().filter_map(|row| row.1[which].as_ref()).map(Chart::peak).max());
     let kinds = || {
@@ -44,7 +50,7 @@ pub fn render(story: &Story<'_>) -> Markup {
                 summary {
                     span.who {
                         b { (name(process)) } " "
-                        @if blamed.is_some() && process.rank == blamed && process.has_trained() {
+                        @if blamed.is_some() && process.rank == blamed && leads(process) {
                             em { "failed first" } " "
                         }
                         small {
@@ -70,7 +76,7 @@ pub fn render(story: &Story<'_>) -> Markup {
         }
     });
     let drawn: Vec<_> = drawn.collect();
-    let trainers = rows.iter().filter(|(process, _)| process.has_trained()).count();
+    let trainers = rows.iter().filter(|(process, _)| leads(process)).count();
     let (shown, folded) =
         drawn.split_at(if rows.len() > MOST_OPEN { trainers } else { rows.len() });
     let body = html! {

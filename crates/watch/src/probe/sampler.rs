@@ -130,6 +130,9 @@ impl Sampler {
             sample.mappings = sample.mappings.max(member.mappings);
             sample.threads += member.stat.threads;
         }
+        // A fork that began after the last walk has a share of the pages, and none is counted for it.
+        let largest = self.members.values().map(|member| member.anonymous).max();
+        sample.memory = sample.memory.max(largest.unwrap_or_default());
         sample.gpus = self.gpus.sample(|pid| self.members.contains_key(&pid));
         self.last = sample.clone();
         sample
