@@ -76,8 +76,11 @@ pub fn allocations(report: &Report) -> Markup {
         html! {
             (sized(line.bytes, largest))
             td { (count(line.tensors)) }
-            td { (line.kind.replace('_', " ")) }
-            td.wide { @match &line.location { Some(at) => (place(at)), None => "no line of Python, as in the backward pass" } }
+            td { (line.what()) }
+            td.wide {
+                @if let Some(name) = &line.name { code.name { (name) } " " }
+                @match &line.location { Some(at) => (place(at)), None => (line.source()) }
+            }
         }
     });
     let note = "What held the most GPU memory, at the peak or the death.";

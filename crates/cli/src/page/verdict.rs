@@ -68,6 +68,13 @@ fn row(label: &str, items: &[String]) -> Markup {
     }
 }
 
+/// With the commands among them marked as code.
+fn fixes(finding: &Finding) -> Vec<String> {
+    let is_command = |fix: &String| finding.commands.contains(fix) && !fix.contains('`');
+    let marked = |fix: &String| if is_command(fix) { format!("`{fix}`") } else { fix.clone() };
+    finding.fixes.iter().map(marked).collect()
+}
+
 fn grounds(finding: &Finding) -> Markup {
     html! {
         @for sentence in &finding.evidence { p { (prose(sentence)) } }
@@ -79,7 +86,7 @@ pub fn render(report: &Report, run: Option<&Record>, headline: &str) -> Markup {
     let (tone, state) = state(report, run);
     let finding = report.findings.first();
     let remedies = report.fit.iter().flat_map(|fit| &fit.remedies).map(ToString::to_string);
-    let fixes = finding.map_or_else(|| remedies.collect(), |finding| finding.fixes.clone());
+    let fixes = finding.map_or_else(|| remedies.collect(), fixes);
     html! {
         section.verdict.(tone) {
             p.state { (state) }
@@ -92,13 +99,17 @@ pub fn render(report: &Report, run: Option<&Record>, headline: &str) -> Markup {
             dl {
                 (row("Fix", &fixes))
                 (row("Unknown", finding.map_or(&[], |finding| finding.to_settle.as_slice())))
+                @if let Some(snapshot) = &report.snapshot {
+                    (row("Peak", &[text::snapshot::peak(report, snapshot)]))
+                    (row("Slack", &[text::snapshot::slack(snapshot.fragmentation)]))
+                }
                 @if !report.ruled_out.is_empty() { (row("It is not", &[text::listed(&report.ruled_out)])) }
                 (row("Gave up", report.not_restarted.as_slice()))
             }
             @for finding in report.findings.iter().skip(1) {
                 h3 { (if finding.survived { "Earlier: " } else { "Also: " }) (finding.summary) }
                 (grounds(finding))
-                dl { (row("Fix", &finding.fixes)) }
+                dl { (row("Fix", &self::fixes(finding))) }
             }
         }
     }

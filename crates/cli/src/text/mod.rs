@@ -5,7 +5,7 @@ pub mod doctor;
 pub mod fit;
 pub mod overflow;
 pub mod restarts;
-mod snapshot;
+pub mod snapshot;
 
 use std::fmt::Write as _;
 use std::io::Write as _;

@@ -6,7 +6,6 @@ use super::{BOLD, Page, listed};
 
 pub(super) fn render(page: &mut Page, report: &Report, snapshot: &SnapshotPeak) {
     let allocated = report.gpu.peak_allocated_bytes.unwrap_or_default();
-    let reserved = report.gpu.peak_reserved_bytes.unwrap_or_default();
     let device = snapshot.device;
     match report.findings.first() {
         Some(finding) => page.finding(finding),
@@ -16,11 +15,7 @@ pub(super) fn render(page: &mut Page, report: &Report, snapshot: &SnapshotPeak) 
             page.headline(BOLD, &headline);
         }
     }
-    let over = match snapshot.allocations {
-        0 => String::new(),
-        count => format!(", over {count} allocations"),
-    };
-    page.row("Peak", &format!("{allocated} requested and {reserved} reserved{over}"));
+    page.row("Peak", &peak(report, snapshot));
     page.allocations(&report.allocations);
     page.row("Slack", &slack(snapshot.fragmentation));
     if snapshot.survived_refusals > 0 {
@@ -32,7 +27,17 @@ pub(super) fn render(page: &mut Page, report: &Report, snapshot: &SnapshotPeak) 
     page.rows("Note", &report.assumptions);
 }
 
-fn slack(pieces: Fragmentation) -> String {
+pub fn peak(report: &Report, snapshot: &SnapshotPeak) -> String {
+    let allocated = report.gpu.peak_allocated_bytes.unwrap_or_default();
+    let reserved = report.gpu.peak_reserved_bytes.unwrap_or_default();
+    let over = match snapshot.allocations {
+        0 => String::new(),
+        count => format!(", over {count} allocations"),
+    };
+    format!("{allocated} requested and {reserved} reserved{over}")
+}
+
+pub fn slack(pieces: Fragmentation) -> String {
     let slack = pieces.reserved_bytes - pieces.allocated_bytes;
     format!(
         "{slack} at that moment, {:.1}% of what was reserved. Of that, {} was stranded between live \
