@@ -132,8 +132,9 @@ def test_a_crash_a_hang_a_missing_symbol_and_a_card_without_kernels_are_each_fou
     extension("garbage", GARBAGE_SIZE)
     extension("stale", OLD_SYMBOL)
     extension("pinned", "int fine;", requires="torch (==2.1.0)")
-    extension("twins", OLD_SYMBOL, "for_torch24.so")
-    extension("twins", "int fine;", "for_torch29.so")
+    extension("twins", OLD_SYMBOL, "ops_sm80.so")
+    extension("twins", "int fine;", "ops_sm90.so")
+    extension("choosy", OLD_SYMBOL, "addon_torch24.so")
     extension("aloof", "void sibling(void); void use(void) { sibling(); }")
     Path("site/damaged-1.dist-info").mkdir()
     Path("site/damaged-1.dist-info/RECORD").write_bytes(b"\xff\xfe")
@@ -161,7 +162,8 @@ def test_a_crash_a_hang_a_missing_symbol_and_a_card_without_kernels_are_each_fou
     assert "sm_35" in said(about(result, "has no kernels for GPU 0"))
     assert "70.0 GiB held by process 1" in said(about(result, "holds most of GPU 0"))
     assert "twins 1.0 (loaded 1 of 2)" in result.report["checked"]
-    assert not any("aloof" in finding["summary"] for finding in result.report["findings"])
+    blamed = " ".join(finding["summary"] for finding in result.report["findings"])
+    assert "aloof" not in blamed and "choosy" not in blamed
 
 
 def test_a_bad_alloc_is_traced_to_an_extension_that_no_table_lists():

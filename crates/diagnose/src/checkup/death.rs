@@ -3,10 +3,12 @@
 use super::Verdict;
 use super::packages::{self, EXERCISED};
 use super::trial::undefined_symbol;
-use crate::record::{Checkup, Package, Python, Record};
+use crate::record::{Checkup, Ending, Package, Python, Record, Stage};
 use crate::rules::first_clue;
 use crate::{Cause, Clue, Confidence, Finding, explain_run};
 
+/// Built for another torch, it is known to end in `std::bad_alloc`.
+const USUAL_SUSPECT: &str = "torchcodec";
 /// SIGILL, SIGABRT and SIGSEGV.
 const CRASHES: [i32; 3] = [4, 6, 11];
 /// How Python and the extensions say that native code could not be loaded.
@@ -40,7 +42,8 @@ impl Suspicion {
         };
         let checkup = completed(run, surveyed.clone());
         let is_settled = checkup.extensions().any(|package| {
-            Tie::of(run, package).is_some_and(|tie| sign.settles(tie) && sign != Sign::NotLoaded)
+            Tie::of(run, package)
+                .is_some_and(|tie| sign.settles(tie, package) && sign != Sign::NotLoaded)
                 && packages::built_for_another(&checkup, package).is_some()
         });
         // The agent would have seen these, had the job imported them.
@@ -85,9 +88,26 @@ impl Sign {
         })
     }
 
+    /// Whether what is wrong with a package could have caused this death.
+    fn fits(self, tie: Tie, checkup: &Checkup, package: &Package) -> bool {
+        let failed = package.failed_trial().map(|(_, trial)| trial);
+        match self {
+            // These messages say where they come from, so one that was only loaded is not meant.
+            Self::Said => tie > Tie::Loaded,
+            Self::NotLoaded => tie > Tie::Loaded && failed.is_some(),
+            Self::BadAlloc | Self::Crash => {
+                let crashed = failed
+                    .is_some_and(|it| it.ending == Ending::Crashed || it.stage == Stage::Worker);
+                let works = package.trial.as_ref().is_some_and(|trial| trial.passed());
+                let is_suspect = !works || tie > Tie::Loaded || package.name == USUAL_SUSPECT;
+                crashed || is_suspect && packages::built_for_another(checkup, package).is_some()
+            }
+        }
+    }
+
     /// Whether a faulty package with this tie to the death is surely its cause.
-    fn settles(self, tie: Tie) -> bool {
-        tie >= Tie::SameFailure || self == Self::BadAlloc
+    fn settles(self, tie: Tie, package: &Package) -> bool {
+        tie > Tie::Loaded || self == Self::BadAlloc && package.name == USUAL_SUSPECT
     }
 }
 
@@ -154,24 +174,18 @@ fn completed(run: &Record, mut checkup: Checkup) -> Checkup {
 /// What `doctor` would say of the faulty package that has the closest tie to the death.
 pub(crate) fn culprit(run: &Record) -> Option<Finding> {
     let (sign, checkup) = (Sign::of(run)?, checkup(run));
-    // These messages say where they come from, so a package that was only loaded is not meant.
-    let least = match sign {
-        Sign::Said | Sign::NotLoaded => Tie::SameFailure,
-        Sign::BadAlloc | Sign::Crash => Tie::Loaded,
-    };
     let faulty = checkup.extensions().filter_map(|package| {
-        let tie = Tie::of(run, package).filter(|&tie| tie >= least)?;
+        let tie = Tie::of(run, package).filter(|&tie| sign.fits(tie, &checkup, package))?;
         let Verdict::Faulty(findings) = packages::extension(&checkup, package) else { return None };
-        // A package that loads is not why something could not be loaded.
-        let loads = package.trial.as_ref().is_some_and(|trial| trial.passed());
-        (sign != Sign::NotLoaded || !loads).then_some((tie, package.name == "torchcodec", findings))
+        Some((tie, package, findings))
     });
-    let (tie, _, findings) = faulty.max_by_key(|(tie, is_usual, _)| (*tie, *is_usual))?;
+    let (tie, package, findings) =
+        faulty.max_by_key(|(tie, package, _)| (*tie, package.name == USUAL_SUSPECT))?;
     let finding = findings.into_iter().reduce(|mut first, second| {
         first.evidence.push(format!("Also, {}.", second.summary));
         first.fix_all(second)
     })?;
-    Some(match sign.settles(tie) {
+    Some(match sign.settles(tie, package) {
         true => Finding { confidence: Confidence::High, to_settle: None, ..finding },
         false => Finding { to_settle: None, ..finding }.unsure(
             Confidence::Medium,

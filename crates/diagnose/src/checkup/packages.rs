@@ -38,8 +38,9 @@ impl Package {
     fn broken_library(&self) -> Option<(&Library, &Trial)> {
         let working: BTreeSet<_> =
             self.loads().filter(|(_, trial)| trial.passed()).map(|(it, _)| it.kind()).collect();
-        self.loads()
-            .find(|(library, trial)| trial.shows_a_mismatch() && !working.contains(&library.kind()))
+        self.loads().find(|(library, trial)| {
+            trial.shows_a_mismatch() && !library.is_a_choice() && !working.contains(&library.kind())
+        })
     }
 
     /// The trial that tells most of what is wrong with it, and what that was a trial of.
@@ -57,6 +58,12 @@ impl Package {
 impl Library {
     fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Its name says which torch it is for, so its package loads it only beside that one.
+    fn is_a_choice(&self) -> bool {
+        let mut tails = self.name().split("torch").skip(1);
+        tails.any(|tail| tail.starts_with(['1', '2']))
     }
 
     /// The same for the builds of one library for several torches, devices or FFmpegs.
@@ -150,6 +157,9 @@ pub(crate) fn extension(checkup: &Checkup, package: &Package) -> Verdict {
         (None, Some(_)) if loaded > 0 => {
             Verdict::Sound(format!("{label} (loaded {loaded} of {})", package.libraries.len()))
         }
+        (None, Some((library, _))) if library.is_a_choice() => {
+            Verdict::Absent(format!("a build of {label} for this torch"))
+        }
         (None, Some((library, trial))) => Verdict::Absent(format!(
             "{label} ({})",
             trial.missing_library().map_or_else(
@@ -198,6 +208,10 @@ fn mismatch(
         None => package.loads().any(|(_, trial)| trial.passed()),
     };
     match failure {
+        Some(_) if worked && built.is_none() => finding.unsure(
+            Confidence::Medium,
+            "Its other libraries load, so the job may never need this one.",
+        ),
         Some((_, trial)) => unless_slow(finding, trial),
         None if worked => finding.unsure(
             Confidence::Medium,

@@ -137,27 +137,27 @@ pub(super) fn decoder(case: &Case<'_>) -> Option<Finding> {
         return None;
     }
     let finding = case.finding(Cause::DecoderExhaustion).because(refused);
-    let finding = match case.run {
-        Some(run) => {
-            let count = thread_count(run);
-            // No PyAV can stop the threads of a decoder that the job keeps open.
-            let is_kept = patterns::holder(case, count.holds).is_some_and(|it| it.rises >= 2);
-            let leak = checkup::decoder::leak(&death::checkup(run)).filter(|_| !is_kept);
-            let finding = count.describe(case, run, finding);
-            match leak {
-                Some((sentence, command)) => Finding { fixes: Vec::new(), ..finding }
-                    .pattern(Pattern::Leak)
-                    .because(sentence)
-                    .mend(command),
-                None => finding,
-            }
-        }
-        None => finding.unsure(
+    let close = "close each container after use, and set stream.thread_count = 1: by default a decoder starts a thread for each core";
+    let Some(run) = case.run else {
+        return Some(finding.fix(close).unsure(
             Confidence::Medium,
             "A rising `ps -o nlwp PID` would confirm it. `oomless run --` before the command counts the threads.",
-        ),
+        ));
     };
-    Some(finding.fix("close each container after use, and set stream.thread_count = 1: by default a decoder starts a thread for each core"))
+    let count = thread_count(run);
+    let finding = count.describe(case, run, finding);
+    // No PyAV can stop the threads of a decoder that the job keeps open.
+    let is_kept = patterns::holder(case, count.holds).is_some_and(|holder| holder.rises >= 2);
+    let uses_pyav = case.clue.is_some_and(|clue| clue.quote.contains("av.error"))
+        || case.processes().any(|process| process.versions.contains_key("av"));
+    Some(match checkup::decoder::leak(&death::checkup(run)).filter(|_| uses_pyav && !is_kept) {
+        Some((sentence, command)) => Finding { fixes: Vec::new(), ..finding }
+            .pattern(Pattern::Leak)
+            .because(sentence)
+            .mend(command)
+            .fix("or set stream.thread_count = 1 on each video that is opened"),
+        None => finding.fix(close),
+    })
 }
 
 pub(super) fn threads(case: &Case<'_>) -> Option<Finding> {
