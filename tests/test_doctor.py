@@ -169,16 +169,8 @@ def test_a_crash_a_hang_a_missing_symbol_and_a_card_without_kernels_are_each_fou
 def test_a_bad_alloc_is_traced_to_an_extension_that_no_table_lists():
     extension("garbage", GARBAGE_SIZE)
     extension("stale", OLD_SYMBOL)
-    job = script("""
-        import importlib, sys
-        sys.path.insert(0, "site")
-        import torch
-
-        def collate(_):
-            importlib.import_module("gar" + "bage")
-
-        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
-    """)
+    # Neither the line nor the message names it.
+    job = script("import sys\nsys.path.insert(0, 'site')\n__import__('gar' + 'bage')")
     died = run("python", job)
     assert (died.finding["cause"], died.finding["confidence"]) == ("abi-mismatch", "high")
     assert died.finding["summary"].startswith("garbage 1.0 does not work with torch")
