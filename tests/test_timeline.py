@@ -37,3 +37,4 @@ def test_a_host_spike_too_short_for_any_sample_is_dated_to_its_step():
     points = timeline(run("python", job), "host")
     before = max(point["peak"] for point in points if point["step"] < 3777)
     assert max(point["peak"] for point in points if point["step"] == 3777) > before + 55 * MIB
+    assert max(point["peak"] for point in points if point["step"] > 3777) < before + 30 * MIB

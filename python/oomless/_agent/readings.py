@@ -167,6 +167,8 @@ class Readings:
         if (counter := _host_counter()) > self._host_mark:
             self._host_mark = counter * HOST_RISE
             self._paced(self._report_host_peak, step)
+            # Otherwise the next reading of the host would take this peak for its own.
+            self._is_wanted |= self._device is None
 
     def _report_host_peak(self, step: int) -> None:
         held, counter, files = _host_level()
