@@ -79,7 +79,7 @@ def remux(source, path, shift=0, skip=0, container=None):
     with av.open(str(source)) as old, av.open(str(path), "w", options=container or {}) as new:
         template = old.streams.video[0]
         if hasattr(new, "add_stream_from_template"):
-            stream = new.add_stream_from_template(template)
+            stream = new.add_stream_from_template(template, opaque=True)
         else:
             stream = new.add_stream(template=template)
         ticks = round(shift / template.average_rate / template.time_base)

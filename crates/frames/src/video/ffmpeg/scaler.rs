@@ -10,6 +10,7 @@ use crate::video::Fault;
 
 const RGB24: c_int = 2;
 const BILINEAR: c_int = 2;
+const BICUBIC: c_int = 4;
 /// `SWS_FULL_CHR_H_INT` and `SWS_ACCURATE_RND`, which come closest to libjpeg.
 const SMOOTH: c_int = 0x2000 | 0x40000;
 const ONE: c_int = 1 << 16;
@@ -54,7 +55,7 @@ impl Scaler {
     pub fn new(layout: Layout) -> Result<Self, Fault> {
         let api = api()?;
         let (width, height) = (layout.stored.width as c_int, layout.stored.height as c_int);
-        let flags = if layout.encoding == Encoding::Still { BILINEAR | SMOOTH } else { BILINEAR };
+        let flags = if layout.encoding == Encoding::Still { BILINEAR | SMOOTH } else { BICUBIC };
         let (table, range) = (coefficients(layout.matrix)?, layout.is_full_range.into());
         let (format, table, none) = (layout.format, table.as_ptr(), ptr::null_mut());
         // SAFETY: the filters are optional, and the context is checked before it is used.
