@@ -48,10 +48,11 @@ def write_video(
     with av.open(str(path), "w", options=container or {}) as file:
         sound = file.add_stream("aac", rate=8000) if audio else None
         stream = file.add_stream(codec, rate=rate, options=options)
-        stream.height, stream.width = size
-        stream.pix_fmt, stream.thread_count = pixel_format, 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = size
+        encoder.pix_fmt, encoder.thread_count = pixel_format, 1
         for name, value in (colour or {}).items():
-            setattr(stream.codec_context, name, value)
+            setattr(encoder, name, value)
         for number, time in enumerate(times or range(frames)):
             frame = av.VideoFrame.from_ndarray(picture(number, size, seed), format="rgb24")
             frame = frame.reformat(format=pixel_format)
@@ -68,7 +69,7 @@ def write_video(
 def decode_all(path):
     """Every frame as N x 3 x H x W, and when each starts."""
     with av.open(str(path)) as file:
-        file.streams.video[0].thread_count = 1
+        file.streams.video[0].codec_context.thread_count = 1
         frames = list(file.decode(video=0))
         pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
         return pixels.transpose(0, 3, 1, 2), [frame.time for frame in frames]
@@ -123,8 +124,8 @@ KINDS = {
     "h264.mp4": {"options": H264},
     "h264-audio.mov": {"options": H264, "audio": True},
     "h264-audio.mkv": {"options": H264, "audio": True},
-    "h264.avi": {"options": H264},
-    "h264-plain.avi": {"options": {"g": "8", "bf": "0"}, "audio": True},
+    "h264.avi": {"options": H264, "audio": True},
+    "h264-plain.avi": {"options": {"g": "8", "bf": "0"}},
     "h264.ts": {"options": H264},
     "h264-open.mp4": {"options": H264_OPEN, "frames": 44},
     "h264-stripes.mp4": {"options": {"x264-params": "keyint=6:intra-refresh=1:bframes=0"}},

@@ -39,7 +39,14 @@ impl Avx2 {
         let done = into[0].len() / OUTPUTS * OUTPUTS;
         assert!(rows.iter().all(|row| row.len() >= columns.span));
         // SAFETY: the processor has AVX2, and every start has its taps within the span.
-        unsafe { along(columns, rows, into, done) };
+        unsafe {
+            match columns.taps / TAPS {
+                1 => along::<1>(columns, rows, into, done),
+                2 => along::<2>(columns, rows, into, done),
+                3 => along::<3>(columns, rows, into, done),
+                _ => along::<0>(columns, rows, into, done),
+            }
+        }
         done
     }
 
@@ -65,7 +72,7 @@ unsafe fn colour(colours: &Colours, [y, u, v]: [&[u8]; 3], rgb: &mut [&mut [u8];
     // Packing leaves eight even pixels and then eight odd ones in each half.
     let order = _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
     let order = _mm256_broadcastsi128_si256(order);
-    let rgb = rgb.each_mut().map(|row| row.as_mut_ptr());
+    let rgb = [rgb[0].as_mut_ptr(), rgb[1].as_mut_ptr(), rgb[2].as_mut_ptr()];
     for step in 0..width.div_ceil(LANES) {
         // The last step overlaps the one before.
         let x = (step * LANES).min(width - LANES);
@@ -126,13 +133,20 @@ unsafe fn blend(ring: &[u8], pairs: &[Pair], into: &mut [i16]) {
     }
 }
 
+/// `STEPS` is the number of taps over `TAPS`, so that the loop unrolls, or else 0.
+///
 /// # Safety
 /// Each row has `columns.span` samples.
 #[target_feature(enable = "avx2")]
-unsafe fn along(columns: &Columns, rows: [&[i16]; 3], into: &mut [&mut [u8]; 3], outputs: usize) {
+unsafe fn along<const STEPS: usize>(
+    columns: &Columns,
+    rows: [&[i16]; 3],
+    into: &mut [&mut [u8]; 3],
+    outputs: usize,
+) {
     const SHIFT: i32 = WEIGHT_BITS + FRACTION_BITS;
     const HALF: usize = OUTPUTS / 2;
-    let taps = columns.taps;
+    let taps = if STEPS == 0 { columns.taps } else { STEPS * TAPS };
     let starts = columns.starts[..outputs].as_chunks::<OUTPUTS>().0;
     let sets = starts.iter().zip(columns.weights.chunks_exact(OUTPUTS * taps));
     let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);

@@ -4,6 +4,9 @@
 pub(super) const SAMPLE_SHIFT: i32 = 3;
 pub(super) const CHROMA_ZERO: i16 = 128 << SAMPLE_SHIFT;
 
+/// Two neighbouring samples.
+type Two = [u8; 2];
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Colours {
     pub black: i16,
@@ -30,24 +33,56 @@ impl Colours {
     }
 
     /// One row, with a chroma sample for every two pixels.
-    pub fn row(&self, [y, u, v]: [&[u8]; 3], rgb: [&mut [u8]; 3]) {
+    pub fn row(&self, [y, u, v]: [&[u8]; 3], [red, green, blue]: [&mut [u8]; 3]) {
+        let (pairs, odd) = y.as_chunks();
+        if let [y] = *odd {
+            let (last, half) = (2 * pairs.len(), pairs.len());
+            [[red[last], _], [green[last], _], [blue[last], _]] =
+                self.pair([y; 2], u[half], v[half]);
+        }
+        self.pairs(
+            pairs,
+            u,
+            v,
+            red.as_chunks_mut().0,
+            green.as_chunks_mut().0,
+            blue.as_chunks_mut().0,
+        );
+    }
+
+    /// As separate arguments, the rows are known not to overlap, so the compiler vectorises this.
+    fn pairs(
+        &self,
+        y: &[Two],
+        u: &[u8],
+        v: &[u8],
+        red: &mut [Two],
+        green: &mut [Two],
+        blue: &mut [Two],
+    ) {
+        let (yuv, rgb) = (y.iter().zip(u).zip(v), red.iter_mut().zip(green).zip(blue));
+        for (((&y, &u), &v), ((red, green), blue)) in yuv.zip(rgb) {
+            [*red, *green, *blue] = self.pair(y, u, v);
+        }
+    }
+
+    #[inline(always)]
+    fn pair(&self, y: Two, u: u8, v: u8) -> [Two; 3] {
         let times =
             |sample: i16, weight: i16| ((i32::from(sample) * i32::from(weight)) >> 16) as i16;
-        let widen = |sample: u8| i16::from(sample) << SAMPLE_SHIFT;
-        let weights = [(0, self.v_red), (self.u_green, self.v_green), (self.u_blue, 0)];
-        for (into, (u_weight, v_weight)) in rgb.into_iter().zip(weights) {
-            let level = |y: u8, u: u8, v: u8| {
-                let chroma = times(widen(u) - CHROMA_ZERO, u_weight)
-                    + times(widen(v) - CHROMA_ZERO, v_weight);
-                (times(widen(y) - self.black, self.luma) + chroma).clamp(0, 255) as u8
-            };
-            let ((pairs, odd), (into, last)) = (y.as_chunks::<2>(), into.as_chunks_mut::<2>());
-            for (((into, pair), &u), &v) in into.iter_mut().zip(pairs).zip(u).zip(v) {
-                *into = [level(pair[0], u, v), level(pair[1], u, v)];
-            }
-            if let ([y], [last]) = (odd, last) {
-                *last = level(*y, u[pairs.len()], v[pairs.len()]);
-            }
-        }
+        let centre = |sample: u16, zero: i16| ((sample as i16) << SAMPLE_SHIFT) - zero;
+        let (u, v) = (centre(u.into(), CHROMA_ZERO), centre(v.into(), CHROMA_ZERO));
+        let y = u16::from_le_bytes(y);
+        let even = times(centre(y & 0xff, self.black), self.luma);
+        let odd = times(centre(y >> 8, self.black), self.luma);
+        let levels = |chroma: i16| {
+            let level = |luma: i16| (luma + chroma).clamp(0, 255) as u16;
+            (level(even) | level(odd) << 8).to_le_bytes()
+        };
+        [
+            levels(times(v, self.v_red)),
+            levels(times(u, self.u_green) + times(v, self.v_green)),
+            levels(times(u, self.u_blue)),
+        ]
     }
 }

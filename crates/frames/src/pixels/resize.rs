@@ -88,14 +88,13 @@ pub(super) fn blend(ring: &[u8], pairs: &[Pair], into: &mut [i16]) {
     const SHIFT: i32 = WEIGHT_BITS - FRACTION_BITS;
     for (n, into) in into.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
         let mut sums = [1 << (SHIFT - 1); LANES];
-        for pair in pairs {
-            for (offset, weight) in pair.offsets.into_iter().zip(pair.weights) {
-                for (sum, &sample) in sums.iter_mut().zip(&ring[offset + n * LANES..][..LANES]) {
-                    *sum += i32::from(sample) * i32::from(weight);
-                }
+        for Pair { offsets: [a, b], weights } in pairs {
+            let (a, b) = (&ring[a + n * LANES..][..LANES], &ring[b + n * LANES..][..LANES]);
+            for ((sum, &a), &b) in sums.iter_mut().zip(a).zip(b) {
+                *sum += i32::from(a) * i32::from(weights[0]) + i32::from(b) * i32::from(weights[1]);
             }
         }
-        *into = sums.map(|sum| (sum >> SHIFT) as i16);
+        into.iter_mut().zip(sums).for_each(|(into, sum)| *into = (sum >> SHIFT) as i16);
     }
 }
 

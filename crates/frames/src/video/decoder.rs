@@ -2,13 +2,13 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::mem;
 use std::sync::Arc;
 
-use super::ffmpeg::{Codec, Demuxer, Frame, Packet, Received};
-use super::run::Run;
+use super::ffmpeg::{Codec, Frame, Received};
+use super::run::{Aim, Run};
 use super::scan::Access;
+use super::source::Source;
 use super::{Fault, Files, Video, VideoError};
 use crate::pixels::Picture;
 
@@ -16,7 +16,8 @@ use crate::pixels::Picture;
 const CODECS: usize = 3;
 /// Some keyframes are not whole pictures. Earlier ones are tried, up to this many packets back.
 const RETRY_PACKETS: usize = 600;
-const RETRIES: usize = 3;
+/// How many groups back each attempt starts.
+const ATTEMPTS: [usize; 4] = [0, 1, 8, RETRY_PACKETS];
 const IMAGE_FORMATS: [(&[u8], &CStr); 2] = [(b"\x89PNG", c"png"), (b"\xff\xd8\xff", c"mjpeg")];
 
 /// What a codec can be used for.
@@ -25,50 +26,6 @@ enum Purpose {
     Streams(Vec<u8>),
     Video(u64),
     Images(&'static CStr),
-}
-
-/// Where packets come from.
-#[derive(Default)]
-struct Source {
-    packet: Option<Packet>,
-    /// For a video whose packets cannot be read directly: its identity, and the next packet.
-    demuxer: Option<(u64, usize, Demuxer)>,
-}
-
-impl Source {
-    fn packet(slot: &mut Option<Packet>) -> Result<&mut Packet, Fault> {
-        let packet = slot.take().map_or_else(Packet::new, Ok)?;
-        Ok(slot.insert(packet))
-    }
-
-    fn fetch(&mut self, video: &Video, file: &Arc<File>, number: usize) -> Result<&Packet, Fault> {
-        let (entry, packet) = (video.tables.packets[number], Self::packet(&mut self.packet)?);
-        let kept = self.demuxer.take().filter(|&(id, next, _)| id == video.id && next <= number);
-        match video.access {
-            Access::Direct => {
-                let read = file.read_exact_at(packet.reset(entry.size as usize)?, entry.position);
-                read.map_err(|error| match error.kind() {
-                    ErrorKind::UnexpectedEof => Fault::Changed,
-                    _ => error.into(),
-                })?;
-            }
-            Access::Demuxed { is_mp4, .. } => {
-                let (_, next, mut demuxer) = match kept {
-                    Some(kept) => kept,
-                    None => (video.id, 0, Demuxer::open(file.clone(), video.length, is_mp4)?),
-                };
-                for _ in next..=number {
-                    demuxer.next(packet)?;
-                }
-                if packet.header().size != entry.size {
-                    return Err(Fault::Changed);
-                }
-                self.demuxer = Some((video.id, number + 1, demuxer));
-            }
-        }
-        packet.label(number);
-        Ok(packet)
-    }
 }
 
 /// A decoder for one thread. It starts none of its own.
@@ -88,7 +45,7 @@ impl Decoder {
         Self::default()
     }
 
-    /// Calls `each` in ascending order: for every wanted frame, and for the others on the way.
+    /// Calls `each` in ascending order: for every wanted frame, and for others that had to be decoded.
     ///
     /// `wanted` must ascend strictly.
     pub fn decode<E: From<VideoError>>(
@@ -110,11 +67,11 @@ impl Decoder {
         let is_playing = self.last.replace((video.id, last)).is_some_and(|(id, before)| {
             id == video.id && before < first && video.group(first).start <= before + 1
         });
-        let afterwards = Some(last + 1).filter(|&next| is_playing && next < frames);
 
         let mut unseen = 0;
         for (n, &target) in wanted.iter().enumerate() {
-            let aim = (target, wanted.get(n + 1).copied().or(afterwards));
+            let afterwards = Some(last + 1).filter(|&next| is_playing && next < frames);
+            let aim = Aim { target, then: wanted.get(n + 1).copied().or(afterwards) };
             let mut attempts = attempts(video, target);
             let mut start = if self.run.reaches(video, target) { None } else { attempts.next() };
             let mut first_fault = None;
@@ -133,6 +90,8 @@ impl Decoder {
                     Err(fault) => {
                         self.run.stop();
                         start = attempts.next().filter(|_| matches!(fault, Fault::Corrupt(_)));
+                        // Damage may stay in a codec, and this fault may be an earlier file's.
+                        self.run.has_changed_codec |= first_fault.is_none() || start.is_none();
                         let fault = first_fault.get_or_insert(fault);
                         if start.is_none() {
                             return Err(fault.clone().at(video.path(), Some(target)).into());
@@ -150,7 +109,7 @@ impl Decoder {
         video: &Video,
         file: &Arc<File>,
         start: Option<usize>,
-        aim: (usize, Option<usize>),
+        aim: Aim,
     ) -> Result<(usize, Picture<'_>), Fault> {
         if let Some(group) = start {
             let parameters = &video.parameters;
@@ -158,9 +117,6 @@ impl Decoder {
                 (Some(signature), Access::Direct) => Purpose::Streams(signature.clone()),
                 _ => Purpose::Video(video.id),
             };
-            if let Access::Demuxed { changes_codec: true, .. } = video.access {
-                self.codecs.retain(|(other, _)| *other != purpose);
-            }
             self.choose(purpose, || Codec::for_stream(parameters))?;
             self.run.start(video, group);
         }
@@ -170,10 +126,10 @@ impl Decoder {
                 .advance(video, &mut self.codecs[0].1, aim, |n| source.fetch(video, file, n))?;
         }
         match self.run.front(video) {
-            Some((number, frame)) if number <= aim.0 => {
+            Some((number, frame)) if number <= aim.target => {
                 Ok((number, frame.picture(video.parameters.turns, false)?))
             }
-            _ => Err(self.run.missing(video, aim.0)),
+            _ => Err(self.run.missing(video, aim.target)),
         }
     }
 
@@ -182,8 +138,11 @@ impl Decoder {
         &mut self,
         purpose: Purpose,
         open: impl FnOnce() -> Result<Codec, Fault>,
-    ) -> Result<&mut Codec, Fault> {
+    ) -> Result<(), Fault> {
         self.run.stop();
+        if mem::take(&mut self.run.has_changed_codec) && !self.codecs.is_empty() {
+            self.codecs.remove(0);
+        }
         // One at rest keeps its pool of frames, but no references into it.
         if let Some((_, codec)) = self.codecs.first_mut() {
             codec.flush();
@@ -195,7 +154,7 @@ impl Decoder {
                 self.codecs.insert(0, (purpose, open()?));
             }
         }
-        Ok(&mut self.codecs[0].1)
+        Ok(())
     }
 
     /// Decodes a PNG or a JPEG.
@@ -203,8 +162,7 @@ impl Decoder {
         let format = IMAGE_FORMATS.iter().find(|(start, _)| bytes.starts_with(start));
         let &(_, name) = format.ok_or(Fault::NotImage)?;
         self.choose(Purpose::Images(name), || Codec::for_images(name))?;
-        let (codec, packet) = (&mut self.codecs[0].1, Source::packet(&mut self.source.packet)?);
-        packet.reset(bytes.len())?.copy_from_slice(bytes);
+        let (codec, packet) = (&mut self.codecs[0].1, self.source.copy(bytes)?);
         let frame = self.image.take().map_or_else(Frame::new, Ok)?;
         let frame = self.image.insert(frame);
         frame.clear();
@@ -216,11 +174,11 @@ impl Decoder {
     }
 }
 
-/// The groups to start from for a frame, in turn. The first may come twice, because a codec
+/// The groups to start from for a frame, in turn. One may come twice, because a codec
 /// learns how far frames are reordered by dropping one.
 fn attempts(video: &Video, frame: usize) -> impl Iterator<Item = usize> {
     let (groups, own) = (&video.tables.groups, video.tables.group_of(frame));
     let earliest = (groups[own].packet as usize).saturating_sub(RETRY_PACKETS);
     let limit = groups.partition_point(|group| (group.packet as usize) < earliest);
-    (0..=RETRIES).map(move |n| own.saturating_sub(n.pow(5)).max(limit))
+    ATTEMPTS.into_iter().map(move |back| own.saturating_sub(back).max(limit))
 }

@@ -60,6 +60,12 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Without a number, the frame is one that an edit list hides.
+    pub(super) fn damaged(frame: Option<usize>, how: &str) -> Self {
+        let which = frame.map_or("a hidden frame".into(), |frame| format!("frame {frame}"));
+        Self::Corrupt(format!("{which} is {how}"))
+    }
+
     pub(super) fn at(self, path: impl Into<PathBuf>, frame: Option<usize>) -> VideoError {
         VideoError { path: path.into(), frame, fault: self }
     }

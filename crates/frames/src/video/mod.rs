@@ -12,7 +12,9 @@ mod index;
 mod read;
 mod run;
 mod scan;
+mod source;
 mod stash;
+mod units;
 
 pub use decoder::Decoder;
 pub use error::{Fault, VideoError};

@@ -53,22 +53,23 @@ pub fn read_frames<B: AsMut<[u8]>, E: From<VideoError>>(
         size: request.resize.unwrap_or(video.size()),
         threads: request.threads.unwrap_or(stash.threads).max(1),
         channels_last: request.channels_last,
-        was_resized: AtomicBool::new(false),
+        may_resize: request.resize.is_some(),
+        has_misfit: AtomicBool::new(false),
     };
     let mut array = allocate(frames.len(), job.size)?;
     job.fill(&frames, array.as_mut())?;
     // A container can be wrong about the size. The first frame has the true one.
-    if request.resize.is_none() && *job.was_resized.get_mut() {
+    if *job.has_misfit.get_mut() {
         stash.with_worker(job.threads, |worker| {
             worker.decoder.decode(&job.files, &video, &[0], |_, picture| {
                 job.size = picture.layout().size();
                 Ok::<_, VideoError>(())
             })
         })?;
-        if job.size != video.size() {
-            array = allocate(frames.len(), job.size)?;
-            job.fill(&frames, array.as_mut())?;
-        }
+        job.may_resize = true;
+        drop(array);
+        array = allocate(frames.len(), job.size)?;
+        job.fill(&frames, array.as_mut())?;
     }
     Ok(array)
 }
@@ -108,7 +109,9 @@ struct Job<'a> {
     size: Size,
     threads: usize,
     channels_last: bool,
-    was_resized: AtomicBool,
+    may_resize: bool,
+    /// A frame of another size was left out.
+    has_misfit: AtomicBool,
 }
 
 impl Job<'_> {
@@ -168,8 +171,9 @@ impl Job<'_> {
             else {
                 return Ok(());
             };
-            if picture.layout().size() != self.size {
-                self.was_resized.store(true, Ordering::Relaxed);
+            if picture.layout().size() != self.size && !self.may_resize {
+                self.has_misfit.store(true, Ordering::Relaxed);
+                return Ok(());
             }
             let converted = match self.channels_last {
                 true => worker.converter.convert_interleaved(picture, self.size, first),

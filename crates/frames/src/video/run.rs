@@ -7,10 +7,18 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::ffmpeg::{Codec, Frame, Packet, Received};
+use super::scan::Access;
 use super::{Fault, Video};
 
 /// No codec holds back more frames than this.
 const MOST_HELD: usize = 32;
+
+/// The frame that is wanted now, and the one that is expected to be wanted next.
+#[derive(Clone, Copy)]
+pub(super) struct Aim {
+    pub target: usize,
+    pub then: Option<usize>,
+}
 
 #[derive(Default)]
 pub(super) struct Run {
@@ -21,6 +29,8 @@ pub(super) struct Run {
     first_owed: usize,
     next_packet: usize,
     is_draining: bool,
+    /// The codec holds settings that another run must not inherit.
+    pub has_changed_codec: bool,
     /// Packets that were sent, and whose frames have not come yet. Ascending.
     owed: Vec<usize>,
     has_received: bool,
@@ -36,6 +46,8 @@ impl Run {
         self.stop();
         let group = video.tables.groups[group];
         self.video = Some(video.id);
+        self.has_changed_codec =
+            matches!(video.access, Access::Demuxed { changes_codec: true, .. });
         self.first = group.frame as usize;
         self.first_owed = self.first.max(video.tables.first_sure);
         self.next_packet = group.packet as usize;
@@ -74,14 +86,11 @@ impl Run {
     }
 
     /// Takes one frame from the codec, or gives it one packet.
-    ///
-    /// `then` is the frame that is expected to be wanted after `target`. If this run will not
-    /// reach it, the codec is drained, which is cheaper than decoding on until it lets go.
     pub fn advance<'a>(
         &mut self,
         video: &Video,
         codec: &mut Codec,
-        (target, then): (usize, Option<usize>),
+        Aim { target, then }: Aim,
         fetch: impl FnOnce(usize) -> Result<&'a Packet, Fault>,
     ) -> Result<(), Fault> {
         let tables = &video.tables;
@@ -97,6 +106,7 @@ impl Run {
             }
             self.owed.remove(0);
         }
+        // Draining is cheaper than decoding on until the codec lets go, but it ends the run.
         let has_enough = self.next_packet > tables.packet_of[target] as usize
             && then.is_none_or(|then| tables.key_of(then) > self.next_packet);
         if has_enough || self.next_packet == tables.packets.len() {
@@ -105,10 +115,18 @@ impl Run {
         }
         let number = self.next_packet;
         self.next_packet += 1;
-        if video.parameters.may_reorder && tables.packets[number].is_owed(self.first_owed) {
+        let (entry, packet) = (tables.packets[number], fetch(number)?);
+        let is_passed = |frame| frame != target && frame < then.unwrap_or(target);
+        if let Some(units) = &video.parameters.units {
+            if entry.frame().is_none_or(is_passed) && units.is_disposable(packet.bytes()) {
+                return Ok(());
+            }
+            self.has_changed_codec |= units.changes_codec(packet.bytes());
+        }
+        if video.parameters.may_reorder && entry.is_owed(self.first_owed) {
             self.owed.push(number);
         }
-        codec.send(Some(fetch(number)?))
+        codec.send(Some(packet))
     }
 
     fn accept(&mut self, video: &Video, mut frame: Frame) -> Result<(), Fault> {
@@ -117,9 +135,7 @@ impl Run {
         let packet = packet.ok_or_else(|| Fault::Corrupt("a frame came from no packet".into()))?;
         let shown = packets[packet].frame().filter(|&number| number >= self.first);
         if frame.is_concealed() && (shown.is_some() || packets[packet].is_owed(self.first)) {
-            let which =
-                shown.map_or("a frame before it".into(), |number| format!("frame {number}"));
-            return Err(Fault::Corrupt(format!("{which} is damaged")));
+            return Err(Fault::damaged(shown, "damaged"));
         }
         self.owed.retain(|&owed| owed != packet);
         // A stream that refreshes by stripes gives nothing until the picture is whole.
@@ -132,7 +148,7 @@ impl Run {
             return Ok(());
         };
         if self.last_shown.replace(number).is_some_and(|last| last >= number) {
-            return Err(Fault::Corrupt(format!("frame {number} is timed out of order")));
+            return Err(Fault::damaged(shown, "timed out of order"));
         }
         self.ready.push_back((number, frame));
         Ok(())
@@ -140,6 +156,6 @@ impl Run {
 
     pub fn missing(&self, video: &Video, target: usize) -> Fault {
         let owed = self.owed.first().and_then(|&packet| video.tables.packets[packet].frame());
-        Fault::Corrupt(format!("frame {} gives no picture", owed.unwrap_or(target).min(target)))
+        Fault::damaged(owed.or(Some(target)), "missing")
     }
 }

@@ -62,7 +62,6 @@ functions! {
     av_malloc(usize) -> Pointer;
     av_new_packet(Pointer, c_int) -> c_int;
     av_opt_set(Pointer, *const c_char, *const c_char, c_int) -> c_int;
-    av_opt_set_int(Pointer, *const c_char, i64, c_int) -> c_int;
     av_packet_alloc() -> Pointer;
     av_packet_free(*mut Pointer);
     av_packet_get_side_data(Pointer, c_int, *mut usize) -> Pointer;
@@ -71,7 +70,6 @@ functions! {
     av_read_frame(Pointer, Pointer) -> c_int;
     av_strerror(c_int, *mut c_char, usize) -> c_int;
     avcodec_alloc_context3(Pointer) -> Pointer;
-    avcodec_default_get_buffer2(Pointer, Pointer, c_int) -> c_int;
     avcodec_descriptor_get(c_int) -> Pointer;
     avcodec_find_decoder(c_int) -> Pointer;
     avcodec_find_decoder_by_name(*const c_char) -> Pointer;

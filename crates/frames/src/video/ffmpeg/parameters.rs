@@ -6,6 +6,7 @@ use std::slice;
 use super::api::{Api, Owned, Pointer, api, get, text};
 use crate::pixels::Size;
 use crate::video::Fault;
+use crate::video::units::Units;
 
 const CODEC: usize = 4;
 const TAG: usize = 8;
@@ -49,6 +50,7 @@ pub struct Parameters {
     pub may_reorder: bool,
     /// This stream is known to.
     pub is_delayed: bool,
+    pub(in crate::video) units: Option<Units>,
     /// Streams with equal signatures can share a decoder.
     pub signature: Option<Vec<u8>>,
 }
@@ -76,18 +78,21 @@ impl Parameters {
             let degrees =
                 if has_matrix { (api.av_display_rotation_get)(get(matrix, 0)) } else { 0.0 };
 
+            let extradata: &[u8] = match get::<c_int>(source, EXTRADATA_SIZE) {
+                size @ 1.. => slice::from_raw_parts(get(source, EXTRADATA), size as usize),
+                _ => &[],
+            };
             let signature = FORGETFUL.contains(&codec.as_str()).then(|| {
                 let mut bytes = get::<[u8; 20]>(source, at.colour).to_vec();
                 bytes.extend(get::<[u8; 8]>(source, at.size));
                 bytes.extend([CODEC, TAG].iter().flat_map(|&field| get::<[u8; 4]>(source, field)));
-                if let Ok(size @ 1..) = get::<c_int>(source, EXTRADATA_SIZE).try_into() {
-                    bytes.extend(slice::from_raw_parts::<u8>(get(source, EXTRADATA), size));
-                }
+                bytes.extend(extradata);
                 bytes
             });
             Ok(Self {
                 parameters,
                 id,
+                units: Units::new(&codec, extradata),
                 codec,
                 size: Size { height, width },
                 turns: ((degrees / 90.0).round() as i32).rem_euclid(4) as u8,
