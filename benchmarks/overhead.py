@@ -65,8 +65,12 @@ def take_turns(commands: list[Command]) -> list[float]:
             assert job.stdin is not None and job.stdout is not None
             os.killpg(job.pid, signal.SIGCONT)
             job.stdin.write(b"\n")
-            step = float(job.stdout.readline())
-            os.killpg(job.pid, signal.SIGSTOP)
+            if not (line := job.stdout.readline()):
+                raise SystemExit(f"{command} ended:\n{job.communicate()[1].decode()}")
+            step = float(line)
+            # In fit's sandbox, a stop can break a worker's connection. There a job only waits.
+            if "OOMLESS_NULLGPU" not in os.environ:
+                os.killpg(job.pid, signal.SIGSTOP)
             return step
 
         return [
@@ -92,7 +96,9 @@ def gpu() -> None:
     if "OOMLESS_NULLGPU" in os.environ:
         return slowdown(("gpu", "long-gpu"))
     inside = ["env", "-u", "PYTHONPATH", sys.executable, __file__, "gpu"]
-    subprocess.run([OOMLESS, "fit", "--gpu", "8GiB", "--", *inside], stderr=subprocess.DEVNULL)
+    fit = subprocess.run([OOMLESS, "fit", "--gpu", "8GiB", "--", *inside], stderr=PIPE, text=True)
+    # Its verdict is of no rehearsal, but an error before that matters.
+    sys.stderr.write(fit.stderr.rpartition("oomless: could not tell")[0].strip())
     return None
 
 
