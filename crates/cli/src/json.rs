@@ -3,8 +3,6 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use oomless_diagnose::Report;
-
 use crate::text;
 
 #[derive(clap::Args)]
@@ -24,7 +22,7 @@ impl Json {
     }
 
     /// Returns whether it was written, or not asked for. If not, it has said why.
-    pub fn write(&self, report: &Report) -> bool {
+    pub fn write(&self, report: &impl serde::Serialize) -> bool {
         let Some(path) = &self.json else { return true };
         let write = || match self.is_standard_output() {
             true => writeln!(io::stdout(), "{}", serde_json::to_string(report)?),

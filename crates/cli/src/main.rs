@@ -7,6 +7,7 @@ mod explain;
 mod fit;
 mod json;
 mod page;
+mod plan;
 mod report;
 #[cfg(target_os = "linux")]
 mod run;
@@ -39,6 +40,8 @@ enum Verb {
     Doctor(doctor::Doctor),
     /// Draw a run as one HTML page that needs no network.
     Report(report::Report),
+    /// Plan batches that fit from manifests, or write or audit a NeMo bucket table.
+    Plan(plan::Plan),
 }
 
 fn main() -> ExitCode {
@@ -53,5 +56,6 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Verb::Doctor(doctor) => doctor.execute(),
         Verb::Report(report) => report.execute(),
+        Verb::Plan(plan) => plan.execute(),
     }
 }

@@ -1,11 +1,9 @@
 //! A rehearsal's report as terminal text.
 
-use anstyle::{AnsiColor, Style};
 use oomless_diagnose::{Bytes, DeviceNeed, Fit, Report};
 
-use super::{BOLD, DEATH, Page, listed, shortened};
+use super::{BOLD, DEATH, FITS, Page, listed, shortened};
 
-const FITS: Style = AnsiColor::Green.on_default().bold();
 const COMMON: [&str; 14] = [
     "RTX 4060",
     "RTX 3060",

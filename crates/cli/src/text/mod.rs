@@ -4,6 +4,7 @@
 pub mod doctor;
 pub mod fit;
 pub mod overflow;
+pub mod plan;
 pub mod restarts;
 pub mod snapshot;
 
@@ -21,6 +22,7 @@ const LABEL: usize = 10;
 const MOST_ALLOCATIONS: usize = 5;
 const BOLD: Style = Style::new().bold();
 const DEATH: Style = AnsiColor::Red.on_default().bold();
+const FITS: Style = AnsiColor::Green.on_default().bold();
 const PLACE: Style = AnsiColor::Cyan.on_default();
 
 /// One line on standard error.

@@ -16,6 +16,18 @@ pub enum Allocator {
     Expandable,
 }
 
+impl Allocator {
+    /// From the text of `PYTORCH_CUDA_ALLOC_CONF`, in which the last mention wins.
+    pub fn from_settings(settings: &str) -> Self {
+        let settings = settings.replace(' ', "");
+        let value = |name| settings.rsplit(',').find_map(|setting| setting.strip_prefix(name));
+        match (value("expandable_segments:"), value("backend:")) {
+            (Some("True"), None | Some("native")) => Self::Expandable,
+            _ => Self::Default,
+        }
+    }
+}
+
 /// The memory that PyTorch's allocator may reserve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {

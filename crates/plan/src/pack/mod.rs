@@ -6,7 +6,7 @@ mod draft;
 mod epoch;
 mod outliers;
 mod packer;
-mod random;
+pub(crate) mod random;
 mod shape;
 
 pub use budget::{Allocator, Budget};

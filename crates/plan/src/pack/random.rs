@@ -3,7 +3,7 @@
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 
 #[derive(Clone, Copy)]
-pub(super) struct Random(u64);
+pub(crate) struct Random(u64);
 
 impl Random {
     /// A stream of its own for each list of `parts`.
