@@ -11,15 +11,18 @@ from oomless._native import __version__ as __version__
 if TYPE_CHECKING:
     from oomless._native import Profile
     from oomless.profiling import profile
+    from oomless.sampler import BudgetSampler
     from oomless.video import read_frames
 
 _MODULES: dict[str, str] = {
+    "BudgetSampler": "sampler",
     "Profile": "_native",
     "profile": "profiling",
     "read_frames": "video",
 }
 
 __all__: list[str] = [
+    "BudgetSampler",
     "Profile",
     "profile",
     "read_frames",

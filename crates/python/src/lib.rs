@@ -2,6 +2,7 @@
 
 mod profile;
 mod profiler;
+mod sampler;
 mod size;
 mod video;
 
@@ -19,6 +20,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add_class::<profile::PyProfile>()?;
     module.add_class::<profiler::PyProfiler>()?;
+
+    sampler::register(module)?;
 
     Ok(())
 }

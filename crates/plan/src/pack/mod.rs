@@ -4,6 +4,7 @@ mod budget;
 mod cut;
 mod draft;
 mod epoch;
+mod lengths;
 mod outliers;
 mod packer;
 pub(crate) mod random;
@@ -11,6 +12,7 @@ mod shape;
 
 pub use budget::{Allocator, Budget};
 pub use epoch::{Batch, Epoch};
+pub use lengths::{check_columns, fingerprint, whole_length};
 pub use outliers::{OnOutlier, Outlier, Reason, outliers};
 pub use packer::Packer;
 

@@ -1,5 +1,7 @@
 //! The examples that no batch can hold.
 
+use oomless_diagnose::Bytes;
+
 use super::shape::{Example, Limit, Shape, longer};
 use crate::profile::Profile;
 
@@ -15,6 +17,25 @@ pub enum Reason {
 pub struct Outlier {
     pub index: u32,
     pub reason: Reason,
+}
+
+impl Outlier {
+    /// Its lengths, and what is wrong with them.
+    pub fn describe(&self, profile: &Profile, columns: &[Vec<u32>]) -> String {
+        let lengths = profile.dims().iter().zip(columns).map(|(dim, column)| {
+            match (&dim.name, column[self.index as usize], dim.largest) {
+                (name, length, largest) if length > largest => {
+                    format!("{name}={length} (the profile ends at {largest})")
+                }
+                (name, length, _) => format!("{name}={length}"),
+            }
+        });
+        let lengths = lengths.collect::<Vec<_>>().join(", ");
+        match self.reason {
+            Reason::BeyondProfile => lengths,
+            Reason::TooBig(peak) => format!("{lengths} (needs {} alone)", Bytes(peak)),
+        }
+    }
 }
 
 /// What becomes of outliers.

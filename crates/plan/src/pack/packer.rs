@@ -1,9 +1,11 @@
 //! Plans epochs over a fixed set of examples.
 
+use std::sync::Arc;
+
 use super::draft::Draft;
 use super::random::Random;
 use super::shape::Limit;
-use super::{Epoch, OnOutlier, Outlier, PackError, Settings, outliers};
+use super::{Epoch, OnOutlier, Outlier, PackError, Settings, check_columns, outliers};
 use crate::profile::{MAX_BATCH, Profile};
 
 /// An epoch's length is the median of up to this many packings, as `TRIAL_EXAMPLES` allows.
@@ -17,7 +19,7 @@ const ATTEMPTS: u64 = 16;
 /// Makes epochs that all have the same number of steps, since trainers ask for it only once.
 pub struct Packer {
     profile: Profile,
-    columns: Vec<Vec<u32>>,
+    columns: Arc<[Vec<u32>]>,
     live: u64,
     settings: Settings,
     outliers: Vec<Outlier>,
@@ -31,7 +33,7 @@ impl Packer {
     /// [`Budget::live`](super::Budget::live).
     pub fn new(
         profile: Profile,
-        columns: Vec<Vec<u32>>,
+        columns: impl Into<Arc<[Vec<u32>]>>,
         live: u64,
         settings: Settings,
     ) -> Result<Self, PackError> {
@@ -41,11 +43,11 @@ impl Packer {
     /// As `new`, with epoch 0, which comes at no further cost.
     pub fn with_first_epoch(
         profile: Profile,
-        columns: Vec<Vec<u32>>,
+        columns: impl Into<Arc<[Vec<u32>]>>,
         live: u64,
         settings: Settings,
     ) -> Result<(Self, Epoch), PackError> {
-        let packer = Self::checked(profile, columns, live, settings)?;
+        let packer = Self::checked(profile, columns.into(), live, settings)?;
         let (count, ranks) = (packer.columns[0].len(), settings.ranks);
         let trials = (TRIAL_EXAMPLES / count.max(1)).clamp(1, TRIALS);
         let mut drafts: Vec<_> = (0..trials as u64).map(|n| (packer.draft(0, n), n)).collect();
@@ -68,11 +70,11 @@ impl Packer {
     /// the next window: a step's worth or more, so that the last window has enough for every rank.
     pub fn window(
         profile: Profile,
-        columns: Vec<Vec<u32>>,
+        columns: impl Into<Arc<[Vec<u32>]>>,
         live: u64,
         settings: Settings,
     ) -> Result<(Epoch, Vec<u32>), PackError> {
-        let packer = Self::checked(profile, columns, live, settings)?;
+        let packer = Self::checked(profile, columns.into(), live, settings)?;
         let (mut draft, mut random, ranks) = (packer.draft(0, 0), packer.dealer(0), settings.ranks);
         draft.stretch(draft.len(), 1);
         draft.add_alone(packer.alone());
@@ -82,28 +84,14 @@ impl Packer {
 
     fn checked(
         profile: Profile,
-        columns: Vec<Vec<u32>>,
+        columns: Arc<[Vec<u32>]>,
         live: u64,
         settings: Settings,
     ) -> Result<Self, PackError> {
-        let invalid = |message: String| Err(PackError::Invalid(message));
-        let dims = profile.dims();
-        if columns.len() != dims.len() {
-            let (given, needed) = (columns.len(), dims.len());
-            return invalid(format!("there are {given} lengths, and the profile has {needed}"));
-        }
-        let count = columns[0].len();
-        if let Some((column, dim)) = columns.iter().zip(dims).find(|(c, _)| c.len() != count) {
-            let (first, other, others) = (&dims[0].name, &dim.name, column.len());
-            return invalid(format!(
-                "{first:?} has {count} lengths and {other:?} has {others}: give one for each example"
-            ));
-        }
-        if u32::try_from(count).is_err() {
-            return invalid(format!("there are {count} examples, and the most is {}", u32::MAX));
-        }
+        check_columns(&profile, &columns)?;
         if settings.ranks == 0 || settings.max_batch == Some(0) {
-            return invalid("the number of ranks and the largest batch must be 1 or more".into());
+            let message = "the number of ranks and the largest batch must be 1 or more";
+            return Err(PackError::Invalid(message.into()));
         }
         let outliers = outliers(&profile, &columns, live);
         if settings.outliers == OnOutlier::Error && !outliers.is_empty() {

@@ -1,0 +1,1 @@
+"""What `BudgetSampler` and the Lhotse sampler share."""
