@@ -23,6 +23,7 @@ class BudgetSampler(Sampler[list[int]]):
     it gives `rank` and `world_size`.
     """
 
+    _whole: WholeSet
     outliers: list[int]
     """The examples that cannot fit alone, or lie beyond the profile."""
 

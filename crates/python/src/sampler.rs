@@ -26,8 +26,12 @@ fn raise(error: PackError) -> PyErr {
 
 /// What live tensors may take of `budget`, under these allocator settings.
 #[pyfunction]
-fn live_bytes(profile: &PyProfile, budget: u64, settings: &str) -> u64 {
-    Budget::new(budget, Allocator::from_settings(settings)).live(&profile.0)
+fn live_bytes(profile: &PyProfile, budget: u64, settings: &str, lengths: Option<&Lengths>) -> u64 {
+    let budget = Budget::new(budget, Allocator::from_settings(settings));
+    match lengths {
+        Some(lengths) => budget.live_for(&profile.0, &lengths.columns),
+        None => budget.live(&profile.0),
+    }
 }
 
 /// What is left of a card's total beside the CUDA context.

@@ -11,16 +11,14 @@ from typing import Any, Generic, Literal, TypeVar
 from oomless._native import Profile, format_size, live_bytes, parse_size
 from oomless._sampling import machine
 from oomless._sampling.passes import Cursor, Pass, Position
+from oomless._sampling.whole_set import SEEDS, Packing, WholeSet
 
 T = TypeVar("T")
 OnOutlier = Literal["error", "skip", "alone"]
-# The seed, the number of ranks, the largest batch, and whether outliers go alone.
-Packing = tuple[int, int, int | None, bool]
 
 # Raise it whenever the same settings come to give other batches.
 STATE_VERSION = 1
 LISTED_OUTLIERS = 20
-SEEDS = 1 << 64
 MOST_EXAMPLES = (1 << 32) - 1
 
 
@@ -67,6 +65,8 @@ def _predictions(profile: Profile) -> list[int]:
 class Sampler(ABC, Generic[T]):
     """A subclass calls `_settle` once it has its examples."""
 
+    # None for a stream.
+    _whole: WholeSet | None = None
     outliers: Sequence[int | str]
     budget: int
     """The bytes that the allocator may reserve: what was asked for, or what the card has."""
@@ -135,10 +135,12 @@ class Sampler(ABC, Generic[T]):
         if not rooms:
             raise ValueError('there is no GPU to take a budget from: give one, such as "20GiB"')
 
+        lengths = self._whole.lengths if self._whole else None
+
         def live(budget: int) -> int:
             if self._headroom is not None:
                 return int(budget * (1 - self._headroom))
-            return live_bytes(self.profile, int(budget / rounding), settings)
+            return live_bytes(self.profile, int(budget / rounding), settings, lengths)
 
         budget = min(rooms)
         most = min(card.most, self._asked or card.most) if card else budget
@@ -148,7 +150,7 @@ class Sampler(ABC, Generic[T]):
                 "others. Give every rank a lower budget, or make the sampler after "
                 "init_process_group, without rank and world_size"
             )
-        figures = budget, live(budget), live(most)
+        figures = budget, live(budget), max(live(budget), live(most))
         if together:
             figures = tuple(map(min, zip(*machine.gather(figures), strict=True)))
         self.budget, self.live_bytes, self._most_live = figures

@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 MIB = 1 << 20
 # CUDA's libraries and kernels load on first use, after the card has been asked what it has free.
-LOADED_LATER = 256 * MIB
+LOADED_LATER = 128 * MIB
 # What NCCL is expected to take, where it cannot be measured.
 COMMUNICATOR = 1024 * MIB
 # Each allowance is at most one part in this many of a small card.
-SMALL_CARD_PARTS = 8
+SMALL_CARD_PARTS = 16
 # Free memory wavers from run to run. In steps of this size it seldom changes the batches.
 STEP = 32 * MIB
 

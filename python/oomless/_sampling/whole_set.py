@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from oomless._native import Lengths, Profile
-from oomless._sampling.base import SEEDS, Packing
+
+# The seed, the number of ranks, the largest batch, and whether outliers go alone.
+Packing = tuple[int, int, int | None, bool]
+
+SEEDS = 1 << 64
 
 
 class WholeSet:

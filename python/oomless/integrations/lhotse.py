@@ -64,7 +64,6 @@ class BudgetCutSampler(Sampler[CutSet]):
         )
         self._cuts, self._window = cuts, whole("window", window, 1)
         self._scan = _is_manifests(cuts) if scan is None else scan
-        self._whole: WholeSet | None = None
         # The epoch whose stream was last opened or restored, and how that stream began.
         self._opened: tuple[int, str] | None = None
         self._expected: tuple[int, str] | None = None

@@ -1,11 +1,39 @@
 //! From the memory that a job may use to what its live tensors may take.
+//!
+//! The shares here are from experiments with PyTorch's allocator: see docs/sampler.md.
 
 use oomless_diagnose::Bytes;
 
+use super::random::Random;
+use super::shape::{Example, Shape};
 use crate::profile::Profile;
 
-/// The most that a CUDA context and torch's CUDA libraries are expected to take.
+/// The most that a CUDA context and torch's CUDA libraries are expected to take, and at most one
+/// part in so many of a small card.
 const CONTEXT: Bytes = Bytes::mib(1024);
+const CONTEXT_PARTS: u64 = 6;
+
+/// Any allocator loses the ends of its pages. That is the geometric mean of the budget and this,
+const PAGE_ENDS: Bytes = Bytes::mib(16);
+/// and at most one part in so many of the budget.
+const GPU_PARTS: u64 = 3;
+const CPU_PARTS: u64 = 32;
+
+/// The default allocator cannot join segments. It loses at least this share of the live bytes,
+const OF_LIVE: f64 = 0.2;
+/// with this share of those that depend on the batch.
+const OF_BATCH: f64 = 0.12;
+/// One small tensor can hold a huge segment, so it may instead lose the largest tensor so many times,
+const OF_LARGEST: f64 = 1.75;
+/// and more where the largest tensor differs from batch to batch, and fits no segment from before.
+const OF_SPREAD: f64 = 2.5;
+/// Tensors are sized up in batches that take this share of the budget.
+const TRIAL_SHARE: f64 = 0.7;
+/// This share of batches, at each end, is too rare to shape the allocator's cache.
+const RARE: f64 = 0.02;
+const SAMPLES: usize = 1024;
+/// With no examples, the shapes tried are each largest length, halved up to this many times.
+const HALVINGS: u32 = 4;
 
 /// How PyTorch's CUDA allocator is set up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,14 +70,69 @@ impl Budget {
 
     /// For a card that cannot be asked: its total, less an allowance for the CUDA context.
     pub fn of_card(total: u64, allocator: Allocator) -> Self {
-        Self::new(total - CONTEXT.0.min(total / 8), allocator)
+        Self::new(total - CONTEXT.0.min(total / CONTEXT_PARTS), allocator)
     }
 
-    /// What live tensors may take, which is what a profile predicts. The rest is for fragmentation.
-    pub fn live(self, _profile: &Profile) -> u64 {
-        match self.allocator {
-            Allocator::Default => self.bytes / 100 * 75,
-            Allocator::Expandable => self.bytes / 100 * 99,
+    /// What live tensors may take, which is what a profile predicts, for any examples. The rest is
+    /// for fragmentation.
+    pub fn live(self, profile: &Profile) -> u64 {
+        let mut shapes = vec![Shape::default()];
+        for (at, dim) in profile.dims().iter().enumerate() {
+            let halved = |mut shape: Shape, times: u32| {
+                shape[at] = dim.largest >> times;
+                shape
+            };
+            let all =
+                shapes.iter().flat_map(|&shape| (0..=HALVINGS).map(move |n| halved(shape, n)));
+            shapes = all.collect();
         }
+        self.live_at(profile, &shapes)
     }
+
+    /// As `live`, for these examples, which often leaves more. `columns` are as for a `Packer`.
+    pub fn live_for(self, profile: &Profile, columns: &[Vec<u32>]) -> u64 {
+        let (count, mut random) = (columns.first().map_or(0, Vec::len), Random::new(&[]));
+        let mut draw = |_| Example::read(columns, random.below(count as u64) as u32).lengths;
+        let shapes: Vec<_> = (0..if count == 0 { 0 } else { SAMPLES }).map(&mut draw).collect();
+        self.live_at(profile, &shapes)
+    }
+
+    fn live_at(self, profile: &Profile, shapes: &[Shape]) -> u64 {
+        let parts = if profile.made_for().device == "cuda" { GPU_PARTS } else { CPU_PARTS };
+        let page_ends = (u128::from(self.bytes) * u128::from(PAGE_ENDS.0)).isqrt() as u64;
+        let paged = self.bytes - page_ends.min(self.bytes / parts);
+        if self.allocator == Allocator::Expandable {
+            return paged;
+        }
+        let bytes = self.bytes as f64;
+        let fixed = profile.peak(1, &Shape::default()[..profile.dims().len()]) as f64;
+        let ordinary =
+            (bytes + OF_BATCH * fixed.min(bytes / (1.0 + OF_LIVE))) / (1.0 + OF_LIVE + OF_BATCH);
+        let (least, most) = largest_tensors(profile, (bytes * TRIAL_SHARE) as u64, shapes);
+        let pinned = bytes / (1.0 + OF_LARGEST * most + OF_SPREAD * (most - least));
+        paged.min(ordinary.min(pinned) as u64)
+    }
+}
+
+/// The range of the largest tensor over full batches of these shapes, as shares of `live`.
+fn largest_tensors(profile: &Profile, live: u64, shapes: &[Shape]) -> (f64, f64) {
+    let measure = |shape: &Shape| {
+        let lengths = &shape[..profile.dims().len()];
+        let batch = profile.max_batch(live, lengths);
+        let share = || profile.largest_tensor(batch, lengths) as f64 / live as f64;
+        // An example is that part of a batch.
+        (batch > 0 && profile.covers(lengths)).then(|| (share(), 1.0 / f64::from(batch)))
+    };
+    let mut sizes: Vec<_> = shapes.iter().filter_map(measure).collect();
+    sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let batches: f64 = sizes.iter().map(|&(_, part)| part).sum();
+    let quantile = |share: f64| {
+        let mut left = share * batches;
+        let reached = sizes.iter().find(|&&(_, part)| {
+            left -= part;
+            left <= 0.0
+        });
+        reached.map_or(0.0, |&(size, _)| size)
+    };
+    (quantile(RARE), quantile(1.0 - RARE))
 }

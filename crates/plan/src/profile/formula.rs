@@ -140,6 +140,17 @@ impl Formula {
     }
 
     pub fn at(&self, batch: u32, lengths: &[u32]) -> f64 {
+        self.most(batch, lengths, Moment::at) * self.margin
+    }
+
+    pub fn largest_block(&self, batch: u32, lengths: &[u32]) -> f64 {
+        self.most(batch, lengths, |moment, values| {
+            moment.blocks.iter().map(|blocks| blocks.size.at(values)).fold(0.0, f64::max)
+        })
+    }
+
+    /// The greatest `size` of any moment.
+    fn most(&self, batch: u32, lengths: &[u32], size: impl Fn(&Moment, &[f64]) -> f64) -> f64 {
         let lengths = std::array::from_fn(|dim| match (lengths.get(dim), self.steps[dim]) {
             (None, _) => 0,
             (Some(&length), 1) => length,
@@ -150,7 +161,7 @@ impl Formula {
             for (place, node) in (INPUTS..).zip(&self.nodes) {
                 values[place] = node.at(values);
             }
-            self.moments.iter().map(|moment| moment.at(values)).fold(0.0, f64::max) * self.margin
+            self.moments.iter().map(|moment| size(moment, values)).fold(0.0, f64::max)
         };
         match INPUTS + self.nodes.len() {
             ..=FEW_VALUES => fullest(&mut [0.0; FEW_VALUES]),

@@ -140,6 +140,11 @@ impl Profile {
         self.formula.at(batch, lengths).ceil() as u64
     }
 
+    /// Bytes of the largest tensor that grows with the shape. Only a GPU's profile knows: others give 0.
+    pub fn largest_tensor(&self, batch: u32, lengths: &[u32]) -> u64 {
+        self.formula.largest_block(batch, lengths) as u64
+    }
+
     /// The largest batch whose `peak` is within `budget`, or 0. Nothing is set aside for
     /// fragmentation.
     pub fn max_batch(&self, budget: u64, lengths: &[u32]) -> u32 {
