@@ -140,7 +140,7 @@ def test_outliers_are_listed_or_skipped_or_sent_alone():
         make(**options)
     assert raised.value.examples == [7, 2000]
     assert raised.match(r"2000: audio=900, text=\d+ \(needs .* alone")
-    with pytest.warns(UserWarning, match="2 examples"):
+    with pytest.warns(UserWarning, match="beyond the profile: 2"):
         skipping, alone = (make(**options, outliers=choice) for choice in ("skip", "alone"))
     assert (skipping.skipped, alone.skipped, skipping.outliers) == (2, 0, [7, 2000])
     assert sorted(chain([7, 2000], *skipping)) == sorted(chain(*alone)) == EVERY

@@ -19,8 +19,8 @@ class BudgetSampler(Sampler[list[int]]):
 
     An example that cannot fit alone, or lies beyond the profile, raises `OutlierError` here, unless
     `outliers` is "skip" or "alone". `headroom` replaces the share of the budget that is kept for
-    fragmentation. With torch.distributed, every rank must make its sampler at the same point, unless
-    it gives `rank` and `world_size`.
+    fragmentation. With torch.distributed, every rank must make its sampler at the same point,
+    unless it gives `rank` and `world_size`.
     """
 
     _whole: WholeSet

@@ -164,8 +164,8 @@ class Sampler(ABC, Generic[T]):
         for rank, (settings, _) in enumerate(everyone):
             if differences := _differences(everyone[0][0], settings):
                 raise ValueError(
-                    f"rank {rank}'s sampler differs from rank 0's in {differences}. Give every rank "
-                    "all the examples, in the same order, and the same settings"
+                    f"rank {rank}'s sampler differs from rank 0's in {differences}. Give every "
+                    "rank all the examples, in the same order, and the same settings"
                 )
         self.profile = max((profile for _, profile in everyone), key=_predictions)
 
@@ -189,8 +189,8 @@ class Sampler(ABC, Generic[T]):
         lines = [f"  {name!r}: {fault}" for name, fault in zip(examples, faults, strict=False)]
         lines += [f"  and {len(examples) - len(lines)} more"] * (len(examples) > len(lines))
         summary = (
-            f"{len(examples)} example{'s' * (len(examples) > 1)} cannot fit alone or lie beyond the "
-            f"profile. Tensors may take {room}, and the rest is for fragmentation."
+            f"examples that cannot fit alone, or lie beyond the profile: {len(examples)}. "
+            f"Tensors may take {room}, and the rest is for fragmentation."
         )
         advice = {
             "error": 'Shorten or remove them, profile greater lengths, or pass outliers="skip" or '
@@ -246,7 +246,7 @@ class Sampler(ABC, Generic[T]):
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             version = state.get("version") if isinstance(state, Mapping) else None
             raise ValueError(
-                f"this is not a sampler's state of version {STATE_VERSION}: its version is {version}"
+                f"this is no sampler's state of version {STATE_VERSION}: its version is {version}"
             )
         if missing := own.keys() - state.keys():
             raise ValueError(f"this state is not from such a sampler: it lacks {sorted(missing)}")
@@ -260,8 +260,8 @@ class Sampler(ABC, Generic[T]):
         if live > self._most_live:
             raise ValueError(
                 f"the saved state's batches take up to {format_size(live)}, and there is room for "
-                f"{format_size(self.live_bytes)} now. Free the GPU's memory, or set the allocator as "
-                f"it was. {start_over}"
+                f"{format_size(self.live_bytes)} now. Free the GPU's memory, or set the allocator "
+                f"as it was. {start_over}"
             )
         if live != self.live_bytes:
             self.live_bytes = live

@@ -34,7 +34,7 @@ class Cursor:
         return self._progress.position() if self._progress else self._restored or self.upcoming
 
     def set_epoch(self, epoch: int) -> None:
-        """A script names its epoch after it has loaded a checkpoint, and must not lose its place."""
+        """A script names its epoch after it loads a checkpoint, and must not lose its place."""
         if self._restored and self._restored.epoch == epoch:
             self.upcoming = self._restored._replace(ended=False)
         else:

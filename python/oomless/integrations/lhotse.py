@@ -6,6 +6,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from lhotse import CutSet
+from lhotse.dataset.sampling.base import attach_dataloading_info
 from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyManifestIterator, LazyRepeater
 
 from oomless._native import Lengths, Profile
@@ -25,16 +26,16 @@ class _Row(NamedTuple):
 
 
 class BudgetCutSampler(Sampler[CutSet]):
-    """Yields `CutSet`s as large as memory allows: `DataLoader(dataset, sampler=..., batch_size=None)`.
+    """Yields `CutSet`s as large as memory allows, for `DataLoader(sampler=..., batch_size=None)`.
 
     `lengths` has a function from a cut to its length, for each of the profile's dimensions. A lazy
-    `CutSet` is packed `window` cuts at a time, and has no `len`. With `scan`, it is first read through
-    for outliers: by default, if it comes from manifest files and has an end. The rest is as for
-    `BudgetSampler`.
+    `CutSet` is packed `window` cuts at a time, and has no `len`. With `scan`, it is first read
+    through for outliers: by default, if it comes from manifest files and has an end. The rest is as
+    for `BudgetSampler`.
     """
 
     outliers: list[str]
-    """The ids of the cuts that cannot fit alone or lie beyond the profile, as far as they are known."""
+    """The ids of the cuts, so far, that cannot fit alone or lie beyond the profile."""
 
     def __init__(
         self,
@@ -147,9 +148,14 @@ class BudgetCutSampler(Sampler[CutSet]):
 
     def _batches(self, epoch: int, step: int) -> Iterator[CutSet]:
         if self._whole is None:
-            return map(CutSet.from_cuts, islice(self._stream(epoch, step > 0), step, None))
+            return map(self._batch, islice(self._stream(epoch, step > 0), step, None))
         batches = self._whole.batches(epoch, step, self.rank)
-        return (CutSet.from_cuts(self._cuts[index] for index in batch) for batch in batches)
+        return (self._batch(self._cuts[index] for index in batch) for batch in batches)
+
+    def _batch(self, cuts: Iterable[Any]) -> CutSet:
+        batch = CutSet.from_cuts(cuts)
+        attach_dataloading_info(batch, rank=self.rank, world_size=self.world_size)
+        return batch
 
     def _open(self, epoch: int, resumed: bool) -> Iterator[_Row]:
         rows = self._rows()
@@ -162,8 +168,8 @@ class BudgetCutSampler(Sampler[CutSet]):
         if resumed and expected and expected != self._opened:
             raise ValueError(
                 f"epoch {epoch} of this lazy CutSet does not begin as it did when the state was "
-                "saved, so it cannot be resumed. Give the same cuts in the same order. To start the "
-                "epoch over instead, call set_epoch and leave the state out"
+                "saved, so it cannot be resumed. Give the same cuts in the same order. To start "
+                "the epoch over instead, call set_epoch and leave the state out"
             )
         return chain(opening, rows)
 
