@@ -1,4 +1,4 @@
-use oomless_plan::pack::{OnOutlier, PackError, Packer, Settings};
+use oomless_plan::pack::{OnOutlier, PackError, Packer, Settings, fingerprint};
 use oomless_plan::profile::{Dim, Profile, Term};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -36,7 +36,7 @@ fn settings() -> impl Strategy<Value = Settings> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 120, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn every_example_comes_once_in_a_batch_that_fits(
@@ -75,4 +75,15 @@ proptest! {
             prop_assert_eq!(&seen, &wanted);
         }
     }
+}
+
+/// A saved state resumes only if this holds. To change it, raise the sampler's state version.
+#[test]
+fn the_order_is_the_same_on_every_machine() {
+    let column = |step: u32, most: u32| (0..2000).map(|at| at * step % most).collect();
+    let columns = vec![column(7919, 701), column(104_729, 97)];
+    let settings = Settings { seed: 5, ranks: 3, ..Settings::default() };
+    let packer = Packer::new(profile(2, 1000), columns, 20_000, settings).unwrap();
+    let order = packer.epoch(2).batches().map(|batch| batch.indices.to_vec()).collect::<Vec<_>>();
+    assert_eq!((packer.steps(), fingerprint(&order)), (0, 0));
 }

@@ -200,7 +200,10 @@ class Sampler(ABC, Generic[T]):
         }[self._on_outlier]
         hopeless = least > self.live_bytes
         if hopeless:
-            advice = f"The least batch needs {format_size(least)}. Raise the budget."
+            advice = (
+                f"The least batch needs {format_size(least)}. Raise the budget, or keep less back: "
+                "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True needs the least."
+            )
         message = "\n".join([summary, *lines, advice])
         if self._on_outlier != "error" and not (hopeless and self._on_outlier == "skip"):
             warnings.warn(message, stacklevel=5)

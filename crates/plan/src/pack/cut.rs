@@ -8,15 +8,14 @@ use std::array;
 
 use super::random::{Random, scaled};
 use super::shape::{Example, Limit, Shape, longer};
+use crate::profile::MAX_DIMS;
 
 /// A part of up to this many batches is sorted, not halved.
-const FEW_BATCHES: usize = 3;
+const FEW_BATCHES: usize = 2;
 /// Lengths whose padding costs less than this share of a batch are mixed freely.
-const ALIKE: f64 = 0.02;
+const ALIKE: f64 = 0.01;
 /// Padding costs time even where it costs no memory. This is its weight beside memory's.
-const TIME_WEIGHT: f64 = 0.1;
-/// Profiles round lengths up to a multiple of this, so a cut just above one wastes the rest.
-const ALIGNMENT: u32 = 8;
+const TIME_WEIGHT: f64 = 0.05;
 /// The most that a length is blurred, as a share of it, where there are examples enough.
 const BLUR: f64 = 0.02;
 /// Blurring reaches at least this many neighbours.
@@ -26,6 +25,8 @@ const FRACTION: u32 = 16;
 
 pub(super) struct Cutter<'a> {
     limit: Limit<'a>,
+    /// The bytes that any batch takes.
+    fixed: u64,
     random: Random,
     noise: Random,
     /// The size and shape of each batch so far.
@@ -35,6 +36,7 @@ pub(super) struct Cutter<'a> {
 /// What is known of some examples.
 struct Part {
     least: Shape,
+    mean: Shape,
     most: Shape,
     count: usize,
     /// This many fit in a batch, whichever they are.
@@ -63,7 +65,8 @@ impl Order {
 
 impl<'a> Cutter<'a> {
     pub fn new(limit: Limit<'a>, mut random: Random) -> Self {
-        Self { limit, noise: random.fork(), random, batches: Vec::new() }
+        let fixed = limit.peak(1, Shape::default());
+        Self { limit, fixed, noise: random.fork(), random, batches: Vec::new() }
     }
 
     /// Moves full batches to the front of `examples`, and returns how many examples they hold.
@@ -91,20 +94,23 @@ impl<'a> Cutter<'a> {
 
     fn measure(&self, examples: &[Example]) -> Part {
         let (mut least, mut most) = ([u32::MAX; _], Shape::default());
+        let mut sums = [0; MAX_DIMS];
         for example in examples {
+            sums = array::from_fn(|dim| sums[dim] + u64::from(example.lengths[dim]));
             least = array::from_fn(|dim| least[dim].min(example.lengths[dim]));
             most = longer(most, example.lengths);
         }
-        Part { least, most, count: examples.len(), capacity: self.limit.capacity(most) }
+        let mean = sums.map(|sum| (sum / examples.len().max(1) as u64) as u32);
+        Part { least, mean, most, count: examples.len(), capacity: self.limit.capacity(most) }
     }
 
     /// The dimension whose padding costs most, unless it costs next to nothing.
     fn costliest(&self, part: &Part) -> Option<usize> {
         let full = self.limit.peak(part.capacity, part.most);
-        let growing = full.saturating_sub(self.limit.peak(1, Shape::default())).max(1);
+        let growing = full.saturating_sub(self.fixed).max(1);
         let cost = |dim: usize| {
             let mut shortened = part.most;
-            shortened[dim] = part.least[dim];
+            shortened[dim] = part.mean[dim];
             let saved = full.saturating_sub(self.limit.peak(part.capacity, shortened));
             let padding = 1.0 - f64::from(part.least[dim]) / f64::from(part.most[dim]);
             saved as f64 / growing as f64 + TIME_WEIGHT * padding
@@ -127,9 +133,7 @@ impl<'a> Cutter<'a> {
         let (least, most) = (part.least[order.dim], part.most[order.dim]);
         let range = u64::from(most - least);
         let middle = least + (range * 3 / 8 + self.random.below(range / 4 + 1)) as u32;
-        let aligned = middle.saturating_add(ALIGNMENT / 2) / ALIGNMENT * ALIGNMENT;
-        let longest = if (least..most).contains(&aligned) { aligned } else { middle };
-        let bound = (u64::from(longest) + 1) << FRACTION;
+        let bound = (u64::from(middle) + 1) << FRACTION;
         let mut shorter = partition(examples, |example| order.key(example) < bound);
         loop {
             if shorter > part.capacity && shorter < examples.len() {
