@@ -17,6 +17,7 @@ import resource
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib import import_module
@@ -32,11 +33,12 @@ import oomless
 Lengths = dict[str, Column]
 
 FRAMES_A_SECOND = {"t5": 25, "transducer": 25, "audio_lm": 12.5}
-LETTERS_A_TOKEN = 4
+# This gives LibriSpeech the mean that T5's tokenizer does: 26.8 tokens, with the one that ends it.
+LETTERS_A_TOKEN = 4.23
 OUTLIER_SHARE, OUTLIER_TIMES = 0.001, 8
 LEAST_RATIOS = {"t5": 1.8, "transducer": 2.8}
 TABLES_2D = [(count, parts) for count in (10, 20, 30, 50) for parts in (2, 3, 5, 8)]
-QUADRATIC_DURATIONS = (None, 15.0, 1.0)
+QUADRATIC_DURATIONS = (None, 200.0, 60.0, 15.0)
 LHOTSE_TRIES = 6
 MOST_SECONDS, MOST_MIB, LEAST_SPEEDUP = 3.0, 500, 20
 LHOTSE_EXAMPLES = 200_000
@@ -90,8 +92,11 @@ def oomptimizer(case: Any, model: str, lengths: Lengths) -> Batches:
         rate = bucketing.TOKENS_A_SECOND / FRAMES_A_SECOND[model]
         shapes = [(bound, math.ceil(bound * rate)) for bound in bounds]
     cuda.empty_cache()
+    # By default it holds a second model, in place of DDP's buffers.
+    twin = [weight.detach().clone() for weight in case.model.parameters()]
     cuda.set_per_process_memory_fraction(bucketing.MEMORY_FRACTION)
     sizes = bucketing.search(shapes, partial(runs, case))
+    del twin
     cuda.set_per_process_memory_fraction(1.0)
     cuda.empty_cache()
     return bucketing.batches([column], [[bound] for bound in bounds], sizes, 0)
@@ -227,6 +232,7 @@ def main() -> int:
     parser.add_argument("--profiles", type=Path, default=Path(), help="from profiles.py --save")
     options = parser.parse_args()
     options.examples = options.examples or (10**7 if options.verb == "speed" else 10**5)
+    warnings.filterwarnings("ignore", module="lhotse")
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = EXPANDABLE * (options.allocator == "expandable")
     if options.verb != "speed" and not import_module("torch").cuda.is_available():
         command = Path(sys.executable).with_name("oomless")

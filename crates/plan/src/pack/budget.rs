@@ -18,6 +18,8 @@ const PAGE_ENDS: Bytes = Bytes::mib(16);
 /// and at most one part in so many of the budget.
 const GPU_PARTS: u64 = 3;
 const CPU_PARTS: u64 = 32;
+/// One part in this many of it is kept back even where the profile has room to spare.
+const LEAST_PARTS: u64 = 3;
 
 /// The default allocator cannot join segments. It loses at least this share of the live bytes,
 const OF_LIVE: f64 = 0.2;
@@ -31,7 +33,7 @@ const OF_SPREAD: f64 = 2.5;
 const TRIAL_SHARE: f64 = 0.7;
 /// This share of batches, at each end, is too rare to shape the allocator's cache.
 const RARE: f64 = 0.02;
-const SAMPLES: usize = 1024;
+const SAMPLES: usize = 512;
 /// With no examples, the shapes tried are each largest length, halved up to this many times.
 const HALVINGS: u32 = 4;
 
@@ -100,30 +102,40 @@ impl Budget {
     fn live_at(self, profile: &Profile, shapes: &[Shape]) -> u64 {
         let parts = if profile.made_for().device == "cuda" { GPU_PARTS } else { CPU_PARTS };
         let page_ends = (u128::from(self.bytes) * u128::from(PAGE_ENDS.0)).isqrt() as u64;
-        let paged = self.bytes - page_ends.min(self.bytes / parts);
+        let page_ends = page_ends.min(self.bytes / parts);
+        let trial = (self.bytes as f64 * TRIAL_SHARE) as u64;
+        let batches = full_batches(profile, trial, shapes);
         if self.allocator == Allocator::Expandable {
-            return paged;
+            // Here a block is as large as its tensor, so the profile has already kept this back.
+            let spare = batches.iter().map(|&(batch, lengths)| profile.rounding(batch, lengths));
+            let spare = spare.min().unwrap_or(0).min(page_ends - page_ends / LEAST_PARTS);
+            return self.bytes - (page_ends - spare);
         }
         let bytes = self.bytes as f64;
         let fixed = profile.peak(1, &Shape::default()[..profile.dims().len()]) as f64;
         let ordinary =
             (bytes + OF_BATCH * fixed.min(bytes / (1.0 + OF_LIVE))) / (1.0 + OF_LIVE + OF_BATCH);
-        let (least, most) = largest_tensors(profile, (bytes * TRIAL_SHARE) as u64, shapes);
+        let (least, most) = largest_tensors(profile, trial, &batches);
         let pinned = bytes / (1.0 + OF_LARGEST * most + OF_SPREAD * (most - least));
-        paged.min(ordinary.min(pinned) as u64)
+        (self.bytes - page_ends).min(ordinary.min(pinned) as u64)
     }
 }
 
-/// The range of the largest tensor over full batches of these shapes, as shares of `live`.
-fn largest_tensors(profile: &Profile, live: u64, shapes: &[Shape]) -> (f64, f64) {
-    let measure = |shape: &Shape| {
-        let lengths = &shape[..profile.dims().len()];
-        let batch = profile.max_batch(live, lengths);
-        let share = || profile.largest_tensor(batch, lengths) as f64 / live as f64;
-        // An example is that part of a batch.
-        (batch > 0 && profile.covers(lengths)).then(|| (share(), 1.0 / f64::from(batch)))
+/// For each shape that the profile covers and that fits, its largest batch and its lengths.
+fn full_batches<'a>(profile: &Profile, live: u64, shapes: &'a [Shape]) -> Vec<(u32, &'a [u32])> {
+    let lengths = shapes.iter().map(|shape| &shape[..profile.dims().len()]);
+    let covered = lengths.filter(|lengths| profile.covers(lengths));
+    let batches = covered.map(|lengths| (profile.max_batch(live, lengths), lengths));
+    batches.filter(|&(batch, _)| batch > 0).collect()
+}
+
+/// The range of the largest tensor over these batches, as shares of `live`.
+fn largest_tensors(profile: &Profile, live: u64, batches: &[(u32, &[u32])]) -> (f64, f64) {
+    // Each stands for one example, which is that part of a batch.
+    let measure = |&(batch, lengths): &(u32, &[u32])| {
+        (profile.largest_tensor(batch, lengths) as f64 / live as f64, 1.0 / f64::from(batch))
     };
-    let mut sizes: Vec<_> = shapes.iter().filter_map(measure).collect();
+    let mut sizes: Vec<_> = batches.iter().map(measure).collect();
     sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
     let batches: f64 = sizes.iter().map(|&(_, part)| part).sum();
     let quantile = |share: f64| {

@@ -143,6 +143,10 @@ impl Formula {
         self.most(batch, lengths, Moment::at) * self.margin
     }
 
+    pub fn requested(&self, batch: u32, lengths: &[u32]) -> f64 {
+        self.most(batch, lengths, |moment, values| sum(&moment.bytes, values)) * self.margin
+    }
+
     pub fn largest_block(&self, batch: u32, lengths: &[u32]) -> f64 {
         self.most(batch, lengths, |moment, values| {
             moment.blocks.iter().map(|blocks| blocks.size.at(values)).fold(0.0, f64::max)

@@ -140,7 +140,12 @@ impl Profile {
         self.formula.at(batch, lengths).ceil() as u64
     }
 
-    /// Bytes of the largest tensor that grows with the shape. Only a GPU's profile knows: others give 0.
+    /// The part of `peak` that allows for blocks that are larger than their tensors.
+    pub fn rounding(&self, batch: u32, lengths: &[u32]) -> u64 {
+        self.peak(batch, lengths).saturating_sub(self.formula.requested(batch, lengths) as u64)
+    }
+
+    /// Bytes of the largest tensor that grows with the shape. A CPU's profile gives 0.
     pub fn largest_tensor(&self, batch: u32, lengths: &[u32]) -> u64 {
         self.formula.largest_block(batch, lengths) as u64
     }
