@@ -26,9 +26,8 @@ from typing import Any
 
 import bucketing
 import numpy as np
-from bucketing import Batches, Column
-
 import oomless
+from bucketing import Batches, Column
 
 Lengths = dict[str, Column]
 

@@ -3,10 +3,9 @@
 from functools import cache
 
 import numpy as np
+import oomless
 import torch
 from torch import nn
-
-import oomless
 
 DIMS = {"audio": 900, "text": 400}
 

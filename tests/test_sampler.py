@@ -6,16 +6,15 @@ import sys
 from itertools import chain, islice
 
 import numpy as np
+import oomless
 import pytest
 import sampling
 import torch
 from helpers import call
+from oomless.sampler import OutlierError
 from sampling import shape, speech
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
-
-import oomless
-from oomless.sampler import OutlierError
 
 LENGTHS = speech(3000)
 EVERY = list(range(3000))

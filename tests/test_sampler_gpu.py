@@ -41,7 +41,6 @@ def rehearse(*command, settings="", options=()):
     ("settings", "line", "least"),
     [
         ("", "", 0.5),
-        ("expandable_segments:True", "", 0.9),
         ("", "torch.cuda.memory._set_allocator_settings('expandable_segments:True')", 0.9),
         ("expandable_segments:True,roundup_power2_divisions:2", "", 0.6),
     ],

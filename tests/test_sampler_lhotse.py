@@ -7,11 +7,10 @@ import sampling
 import torch
 from lhotse import CutSet, MonoCut, SupervisionSegment
 from lhotse.dataset import IterableDatasetWrapper
-from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
-
 from oomless.integrations.lhotse import BudgetCutSampler
 from oomless.sampler import OutlierError
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 LENGTHS = sampling.speech(1200)
 EVERY = list(range(1200))

@@ -85,5 +85,5 @@ fn the_order_is_the_same_on_every_machine() {
     let settings = Settings { seed: 5, ranks: 3, ..Settings::default() };
     let packer = Packer::new(profile(2, 1000), columns, 20_000, settings).unwrap();
     let order = packer.epoch(2).batches().map(|batch| batch.indices.to_vec()).collect::<Vec<_>>();
-    assert_eq!((packer.steps(), fingerprint(&order)), (0, 0));
+    assert_eq!((packer.steps(), fingerprint(&order)), (26, 8512843571616464907));
 }

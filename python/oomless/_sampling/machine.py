@@ -14,12 +14,14 @@ T = TypeVar("T")
 MIB = 1 << 20
 # CUDA's libraries and kernels load on first use, after the card has been asked what it has free.
 LOADED_LATER = 128 * MIB
+# A process that has freed this many tensors has run steps, and loads little more.
+WARM_FREES, LOADED_LATER_IF_WARM = 1000, 32 * MIB
 # What NCCL is expected to take, where it cannot be measured.
 COMMUNICATOR = 1024 * MIB
 # Each allowance is at most one part in this many of a small card.
 SMALL_CARD_PARTS = 16
 # Free memory wavers from run to run. In steps of this size it seldom changes the batches.
-STEP = 32 * MIB
+STEP = 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ def card() -> Card | None:
     free, total = cuda.mem_get_info(device)
     fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
     allowed, ours = int(total * fraction), free + cuda.memory_reserved(device)
-    later, communicator = (min(n, total // SMALL_CARD_PARTS) for n in (LOADED_LATER, COMMUNICATOR))
+    is_warm = cuda.memory_stats(device).get("allocation.all.freed", 0) >= WARM_FREES
+    allowances = LOADED_LATER_IF_WARM if is_warm else LOADED_LATER, COMMUNICATOR
+    later, communicator = (min(size, total // SMALL_CARD_PARTS) for size in allowances)
     sizes = ours, (ours - later) // STEP * STEP, card_budget(total) - communicator
     return Card(*(max(min(size, allowed), 0) for size in sizes))
 

@@ -18,6 +18,8 @@ const ALIKE: f64 = 0.01;
 const TIME_WEIGHT: f64 = 0.05;
 /// The most that a length is blurred, as a share of it, where there are examples enough.
 const BLUR: f64 = 0.02;
+/// Where several lengths vary, cuts that cross at random already mix the examples.
+const CROSSED_BLUR: f64 = 0.002;
 /// Blurring reaches at least this many neighbours.
 const NEIGHBOURS: f64 = 2.0;
 /// The fractional bits of a blurred length.
@@ -123,7 +125,9 @@ impl<'a> Cutter<'a> {
     fn order(&self, part: &Part, dim: usize) -> Order {
         let spacing = f64::from(part.most[dim] - part.least[dim]) / part.count as f64;
         let batch_width = spacing * part.capacity as f64;
-        let blur = batch_width.min(BLUR * f64::from(part.most[dim])).max(NEIGHBOURS * spacing);
+        let varying = part.least.iter().zip(part.most).filter(|&(&least, most)| least < most);
+        let share = if varying.count() > 1 { CROSSED_BLUR } else { BLUR };
+        let blur = batch_width.min(share * f64::from(part.most[dim])).max(NEIGHBOURS * spacing);
         // Even the least blur breaks ties.
         Order { dim, blur: (blur.max(1.0) * f64::from(1 << FRACTION)) as u64, noise: self.noise }
     }

@@ -8,7 +8,7 @@ use super::shape::Limit;
 use super::{Epoch, OnOutlier, Outlier, PackError, Settings, check_columns, outliers};
 use crate::profile::{MAX_BATCH, Profile};
 
-/// An epoch's length is the median of up to this many packings, as `TRIAL_EXAMPLES` allows.
+/// An epoch's length is among the shorter of up to this many packings, as `TRIAL_EXAMPLES` allows.
 const TRIALS: usize = 5;
 const TRIAL_EXAMPLES: usize = 1 << 20;
 /// With fewer trials, an epoch gets up to one spare batch for this many.
@@ -52,7 +52,7 @@ impl Packer {
         let trials = (TRIAL_EXAMPLES / count.max(1)).clamp(1, TRIALS);
         let mut drafts: Vec<_> = (0..trials as u64).map(|n| (packer.draft(0, n), n)).collect();
         drafts.sort_by_key(|(draft, attempt)| (draft.len(), *attempt));
-        let usual = drafts[trials / 2].0.len();
+        let usual = drafts[trials / 3].0.len();
         let spare = if trials < TRIALS { usual.isqrt().min(usual / SPARE_ONE_IN) } else { 0 };
         let (shortest, known) = drafts.swap_remove(0);
         let alone = packer.alone().len();
