@@ -25,7 +25,12 @@ for step in range(1, {max(STEPS)} + 1):
     if step in {STEPS}:
         torch.cuda.memory._dump_snapshot(f"{{step}}.pickle")
 """
-UNPICKLE = "import gc, os, pickle, sys; gc.disable(); s = pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"
+UNPICKLE = """
+import gc, os, pickle, sys
+gc.disable()
+snapshot = pickle.load(open(sys.argv[1], "rb"))
+os._exit(0)
+"""
 
 
 def best(*command: str | Path) -> float:
@@ -55,7 +60,7 @@ def main() -> None:
             )
             size = path.stat().st_size / 2**20
             print(
-                f"{size:6.1f} MiB: explain {ours:.3f} s, unpickling {theirs:.3f} s, {theirs / ours:.1f}x"
+                f"{size:6.1f} MiB: explain {ours:.3f} s, unpickling alone {theirs:.3f} s"
             )
 
 

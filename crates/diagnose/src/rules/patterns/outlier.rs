@@ -31,6 +31,7 @@ pub(in crate::rules) fn name_examples(process: &Process, batch: &Batch) -> Optio
     };
     let (dataset, all) = (&examples.dataset, listed(&examples.indices, examples.count));
     Some(match examples.long[..] {
+        _ if examples.count == 1 => format!("It was {dataset}[{all}]."),
         [] => format!("It held these examples of {dataset}: {all}."),
         [one] => format!("The long example is {dataset}[{one}], in a batch of {all}."),
         _ => format!(
