@@ -13,7 +13,7 @@ pub fn shapes(shapes: &[Vec<u64>]) -> String {
 
 pub fn summary(report: &Report) -> Option<String> {
     let (overflow, count) = report.overflow.as_ref().zip(report.overflow_steps)?;
-    let rank = overflow.rank.map_or(String::new(), |rank| format!(" on rank {rank}"));
+    let rank = overflow.rank.map_or(String::new(), |rank| format!(", most often on rank {rank}"));
     // A rehearsal's steps take no time that means anything.
     let lost = overflow.seconds_lost.filter(|_| report.fit.is_none());
     let lost = lost.map_or(String::new(), |lost| format!(", which lost {lost:.1} s"));
