@@ -155,7 +155,33 @@ def resnet(device: str, small: bool = False) -> Case:
 
 
 def lstm_decoder(device: str, small: bool = False) -> Case:
-    """A decoder that attends to the text at each frame, in a Python loop."""
+    """An LSTM over audio, and a decoder that gives one token at a time, in a Python loop."""
+    width, words = (64, 200) if small else (512, 1000)
+    parts: Any = nn.ModuleDict(
+        {
+            "encode": nn.LSTM(MELS, width, batch_first=True),
+            "embed": nn.Embedding(words, width),
+            "cell": nn.LSTMCell(2 * width, width),
+            "out": nn.Linear(2 * width, words),
+        }
+    ).to(device)
+
+    def loss(batch: int, audio: int, text: int) -> Tensor:
+        memory, _ = parts.encode(torch.zeros(batch, audio, MELS, device=device))
+        tokens = _tokens(device, batch, text)
+        context, state, outputs = memory.new_zeros(batch, width), None, []
+        for token in tokens.unbind(1):
+            state = parts.cell(torch.cat([parts.embed(token), context], 1), state)
+            scores = torch.bmm(memory, state[0][:, :, None]).softmax(1)
+            context = torch.bmm(scores.transpose(1, 2), memory)[:, 0]
+            outputs.append(parts.out(torch.cat([state[0], context], 1)))
+        return functional.cross_entropy(torch.stack(outputs, 2), tokens)
+
+    return Case(parts, loss, {"audio": 150 if small else 400, "text": 30 if small else 60}, 128)
+
+
+def tacotron(device: str, small: bool = False) -> Case:
+    """A looping decoder whose additive attention keeps a large tensor for each frame."""
     width = 64 if small else 512
     parts: Any = nn.ModuleDict(
         {
@@ -308,6 +334,7 @@ MODELS: dict[str, Callable[..., Case]] = {
     "lstm_decoder": lstm_decoder,
     "audio_lm": audio_lm,
     "transducer": transducer,
+    "tacotron": tacotron,
     "qwen": qwen,
     "qwen_checkpointed": partial(qwen, checkpoints=True),
     "wav2vec2": wav2vec2,

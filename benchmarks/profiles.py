@@ -25,7 +25,7 @@ from models import MODELS, Case
 
 MOST_MEDIAN = 0.02
 MOST_STEPS = {1: 20, 2: 20, 3: 32}
-LOOPS = {"lstm_decoder"}
+LOOPS = {"lstm_decoder", "tacotron"}
 SHORTEST = 8
 
 

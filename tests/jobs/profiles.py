@@ -11,11 +11,13 @@ import traceback
 from itertools import accumulate
 
 import numpy
-import oomless
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import oomless
+from oomless.profiling import state as keeping
 
 DEVICE = sys.argv[1]
 ON_GPU = DEVICE == "cuda"
@@ -188,7 +190,7 @@ def left_as_found():
     # With no room for copies, the weights are shielded.
     ways = [(1 << 28, 0, None), (1 << 28, 2, KeyboardInterrupt), (0, 2, None), (0, 0, RuntimeError)]
     for kind, (room, steps, error) in [(Own, ways[3]), *((torch.optim.AdamW, way) for way in ways)]:
-        sys.modules["oomless.profiling.state"].MOST_COPIED_BYTES = room
+        keeping.MOST_COPIED_BYTES = room
         layers = nn.Embedding(8, 8, max_norm=0.5), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4)
         model, optimizer = trainee(nn.Sequential(*layers), kind, lr=1e6)
         scheduler, calls = torch.optim.lr_scheduler.StepLR(optimizer, 1), []

@@ -1,7 +1,7 @@
 //! Profiles of made-up steps, whose true peaks are known at every shape.
 
 use oomless_plan::profile::{
-    Dim, Event, Lengths, MadeFor, Outcome, Profile, Profiler, Term, Trace,
+    Dim, Event, Gpu, Lengths, MadeFor, Outcome, Profile, Profiler, Term, Trace,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -63,7 +63,8 @@ impl Model {
             step: 1,
         };
         let dims = ["audio", "text"].into_iter().zip(LARGEST).map(lengths).collect();
-        let mut profiler = Profiler::new(dims, room).unwrap();
+        let gpu = room.map(|room| Gpu { room, expandable_segments: false });
+        let mut profiler = Profiler::new(dims, gpu).unwrap();
         while let Some(shape) = profiler.shape() {
             let outcome = match self.peak(shape.batch, &shape.lengths) <= room.unwrap_or(u64::MAX) {
                 true => Outcome::Ran(self.trace(shape.batch, &shape.lengths)),

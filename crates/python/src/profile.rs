@@ -82,8 +82,16 @@ impl PyProfile {
     /// What was profiled. With anything else, the profile is wrong.
     #[getter]
     fn made_for<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let MadeFor { device, device_name, torch, model, optimizer, precision, accumulates } =
-            self.0.made_for();
+        let MadeFor {
+            device,
+            device_name,
+            torch,
+            model,
+            optimizer,
+            precision,
+            accumulates,
+            expandable_segments,
+        } = self.0.made_for();
         let facts = [
             ("device", device),
             ("device_name", device_name),
@@ -94,6 +102,7 @@ impl PyProfile {
         ];
         let facts = facts.into_py_dict(py)?;
         facts.set_item("accumulates", accumulates)?;
+        facts.set_item("expandable_segments", expandable_segments)?;
         Ok(facts)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use oomless_plan::profile::{Event, Lengths, MadeFor, Outcome, Profiler, Trace};
+use oomless_plan::profile::{Event, Gpu, Lengths, MadeFor, Outcome, Profiler, Trace};
 use pyo3::prelude::*;
 
 use crate::profile::{PyProfile, raise};
@@ -12,11 +12,13 @@ pub struct PyProfiler(Profiler);
 
 #[pymethods]
 impl PyProfiler {
-    /// Each dimension is its name, smallest length, largest length and step.
+    /// Each dimension is its name, smallest length, largest length and step. A GPU is its room for
+    /// tensors, and whether it has expandable segments.
     #[new]
-    fn new(dims: Vec<(String, u32, u32, u32)>, room: Option<u64>) -> PyResult<Self> {
+    fn new(dims: Vec<(String, u32, u32, u32)>, gpu: Option<(u64, bool)>) -> PyResult<Self> {
         let lengths = |(name, smallest, largest, step)| Lengths { name, smallest, largest, step };
-        Profiler::new(dims.into_iter().map(lengths).collect(), room).map(Self).map_err(raise)
+        let gpu = gpu.map(|(room, expandable_segments)| Gpu { room, expandable_segments });
+        Profiler::new(dims.into_iter().map(lengths).collect(), gpu).map(Self).map_err(raise)
     }
 
     /// The batch size and lengths to run now, and the same in words.
@@ -58,8 +60,16 @@ impl PyProfiler {
         let names = ["device", "device_name", "torch", "model", "optimizer", "precision"];
         let [device, device_name, torch, model, optimizer, precision] =
             names.map(|name| made_for.remove(name).unwrap_or_default());
-        let made_for =
-            MadeFor { device, device_name, torch, model, optimizer, precision, accumulates };
+        let made_for = MadeFor {
+            device,
+            device_name,
+            torch,
+            model,
+            optimizer,
+            precision,
+            accumulates,
+            ..MadeFor::default()
+        };
         self.0.finish(made_for).map(|(profile, notes)| (PyProfile(profile), notes)).map_err(raise)
     }
 }

@@ -43,7 +43,7 @@ def profile(
         raise TypeError('dims must give each largest length by name, such as {"text": 512}')
     lengths = [_lengths(name, given) for name, given in dims.items()]
     step = Step(model, optimizer, loss, [name for name, *_ in lengths], accumulate)
-    profiler, tracer = Profiler(lengths, step.room()), Tracer(step.device)
+    profiler, tracer = Profiler(lengths, step.gpu()), Tracer(step.device)
     display = _Display(progress)
     with contextlib.ExitStack() as undo:
         # Under `oomless run` and `oomless fit`, these steps are not the job's.
@@ -125,7 +125,8 @@ def _alone(step: Step, profiler: Profiler, tracer: Tracer, display: _Display) ->
                 raise error
             error = refusal = refusal or error
         if not profiler.failed(is_memory):
-            display.say(f"gave up profiling at {words}")
+            hint = "" if is_memory else ". If the model takes only some lengths, give dims a range"
+            display.say(f"gave up profiling at {words}{hint}")
             raise error
 
 

@@ -69,6 +69,10 @@ def history(device: torch.device) -> Iterator[None]:
             _memory._record_memory_history(None)
 
 
+def has_expandable_segments() -> bool:
+    return bool(_memory._snapshot()["allocator_settings"]["expandable_segments"])
+
+
 def requests(device: torch.device) -> list[tuple[int, int]]:
     """The address and requested size of each allocation in the history."""
     events = _memory._snapshot()["device_traces"][device.index]
@@ -93,7 +97,7 @@ def without_step_hooks(optimizers: list[Any]) -> Iterator[None]:
 
 def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operation changes."""
-    declared = operation._schema.arguments
+    declared = operation._schema.arguments if hasattr(operation, "_schema") else []
     given = dict(zip((each.name for each in declared), args, strict=False), **kwargs)
     changed = (each for each in declared if each.alias_info and each.alias_info.is_write)
     return [given.get(each.name) for each in changed]
@@ -128,6 +132,16 @@ def to_device_of(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     device = torch.device(ddp.device_type, ddp.device_ids[0])
     moved = import_module("torch.distributed.utils")._to_kwargs(args, kwargs, device, False)
     return moved[0][0], moved[1][0]
+
+
+def is_compiled(module: Any) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def without_compiling() -> Any:
+    """torch.compile would give up for good on code that it first meets under a dispatch mode."""
+    set_stance = getattr(torch.compiler, "set_stance", None)
+    return set_stance("force_eager") if set_stance else contextlib.nullcontext()
 
 
 def is_view(tensor: torch.Tensor) -> bool:

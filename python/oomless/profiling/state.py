@@ -79,14 +79,15 @@ class Keeper:
         for optimizer in optimizers:
             self._keep_items(vars(optimizer), depth=4)
 
-        held = [*weights, *tensors_in([vars(each) for each in optimizers], depth=5)]
-        held = list({id(tensor): tensor for tensor in held}.values())
+        stepped = {id(x): x for x in tensors_in([vars(each) for each in optimizers], depth=5)}
+        held = list(({id(weight): weight for weight in weights} | stepped).values())
+        is_large = sum(storages(held)) > MOST_COPIED_BYTES
         # Only torch's own optimizers are known to write through the dispatcher alone.
         is_stock = all(type(each).step.__module__.startswith("torch.optim.") for each in optimizers)
-        shields = is_stock and sum(storages(held)) > MOST_COPIED_BYTES
         for tensor in held:
             self._seen.add(id(tensor))
             key = private.storage_of(tensor)
+            shields = is_large and (is_stock or id(tensor) not in stepped)
             if shields and key is not None and tensor.nbytes > ALWAYS_COPIED_BYTES:
                 self.shielded.setdefault(key, []).append(tensor)
             else:
@@ -175,6 +176,8 @@ class Keeper:
 
 class Shield(private.TorchDispatchMode):
     """Catches writes to what a keeper has shielded. It skips them, or has the keeper copy first."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, keeper: Keeper, *, skips: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]

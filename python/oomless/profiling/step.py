@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from . import private, ranks
 from .state import Keeper, Shield, storages, tensors_in
 
+WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer"}
+
 
 class MisuseError(TypeError):
     """No other shape would help."""
@@ -19,11 +21,17 @@ class MisuseError(TypeError):
 
 def _unwrapped(optimizer: Any) -> Any:
     """The wrappers of Accelerate and Lightning keep a scaler's and a trainer's books."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
+    while WRAPPERS & {kind.__name__ for kind in type(optimizer).__mro__}:
+        optimizer = optimizer.optimizer
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     return optimizer
+
+
+def _with_inner(optimizer: Any) -> list[Any]:
+    """Some optimizers step another, which has the state."""
+    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    return [optimizer, *(each for each in inner if each is not optimizer)]
 
 
 def _loss_in(result: Any) -> Tensor:
@@ -64,7 +72,8 @@ class Step:
         several = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
         self._model, self._loss, self._accumulates = model, _caller(loss, names), accumulate
         self._modules = list(model.modules())
-        self._optimizers = [_unwrapped(each) for each in several]
+        self._stepped = [_unwrapped(each) for each in several]
+        self._optimizers = [inner for each in self._stepped for inner in _with_inner(each)]
         groups = [group for each in self._optimizers for group in each.param_groups]
         weights = [*model.parameters(), *(weight for group in groups for weight in group["params"])]
         self._weights: list[Tensor] = list({id(weight): weight for weight in weights}.values())
@@ -86,13 +95,16 @@ class Step:
             )
         return next(iter(others or devices))
 
-    def room(self) -> int | None:
-        """What the GPU has for this process's tensors."""
+    def gpu(self) -> tuple[int, bool] | None:
+        """What it has for this process's tensors, and whether it has expandable segments."""
         if self.device.type != "cuda":
             return None
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise RuntimeError(f"profiling needs torch's own allocator. Unset backend:{backend}")
         free, total = torch.cuda.mem_get_info(self.device)
         share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.device)
-        return int(min(free + torch.cuda.memory_reserved(self.device), total * share))
+        room = int(min(free + torch.cuda.memory_reserved(self.device), total * share))
+        return room, private.has_expandable_segments()
 
     def prepare(self, undo: contextlib.ExitStack) -> None:
         undo.callback(self.release)
@@ -146,17 +158,22 @@ class Step:
             if torch.is_autocast_enabled(self.device.type):
                 self._autocasts.add(torch.get_autocast_dtype(self.device.type))
 
+        # Hooks and modes would have torch.compile compile again, or never.
+        is_compiled = any(map(private.is_compiled, self._modules))
         with contextlib.ExitStack() as undo:
-            for module in self._modules:
+            for module in () if is_compiled else self._modules:
                 if not isinstance(module, torch.jit.ScriptModule):
                     undo.callback(module.register_forward_pre_hook(note_autocast).remove)
-            self.run(batch, lengths, watches=True)
+            self.run(batch, lengths, watches=not is_compiled)
         self._is_cold = False
 
-    def _shield(self, *, skips: bool) -> Any:
-        if not self._keeper.shielded:
-            return contextlib.nullcontext()
-        return Shield(self._keeper, skips=skips)
+    @contextlib.contextmanager
+    def _shield(self, *, skips: bool) -> Iterator[None]:
+        if self._keeper.shielded:
+            with private.without_compiling(), Shield(self._keeper, skips=skips):
+                yield
+        else:
+            yield
 
     def run(self, batch: int, lengths: list[int], *, watches: bool = False) -> None:
         """Whatever `loss` returns lives to the end, as it does in a training loop."""
@@ -165,7 +182,7 @@ class Step:
                 result = self._loss(batch, lengths)
             _loss_in(result).backward()  # type: ignore[no-untyped-call, unused-ignore]
             with self._shield(skips=True):
-                for optimizer in self._optimizers:
+                for optimizer in self._stepped:
                     optimizer.step()
         finally:
             # Inside the caller's own autocast, its copies of the weights would outlive the step.
@@ -215,6 +232,6 @@ class Step:
             "device_name": torch.cuda.get_device_name(self.device) if on_gpu else "CPU",
             "torch": str(torch.__version__),
             "model": f"{type(model).__name__} with {count:,} weights",
-            "optimizer": ", ".join(type(each).__name__ for each in self._optimizers),
+            "optimizer": ", ".join(type(each).__name__ for each in self._stepped),
             "precision": ", ".join(names).replace("torch.", ""),
         }

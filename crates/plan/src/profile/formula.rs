@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::blocks::{Blocks, allowance};
 use super::{MAX_DIMS, Term};
 
 /// A place in the list of values: 1, the batch size, the lengths, and then each node's.
@@ -14,14 +15,6 @@ pub(super) const INPUTS: usize = LENGTHS + MAX_DIMS;
 /// Up to this many values are kept on the stack.
 const FEW_VALUES: usize = 96;
 const MOST_PARTS: usize = 50_000;
-
-/// PyTorch's CUDA allocator rounds each request up to a multiple of this.
-const GRAIN: f64 = 512.0;
-/// A request above this may be given a block that is up to this much larger.
-const SMALL: f64 = 1_048_576.0;
-/// The allowance for that is a share of the tensor, up to a share of the most that it can be.
-const SHARE_OF_TENSOR: f64 = 0.12;
-const SHARE_OF_MOST: f64 = 0.75;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -71,21 +64,6 @@ impl Node {
     }
 }
 
-/// What a CUDA tensor of this size may take beyond it.
-pub(super) fn rounding(bytes: f64) -> f64 {
-    match bytes > SMALL {
-        true => GRAIN + (bytes * SHARE_OF_TENSOR).min(SMALL * SHARE_OF_MOST),
-        false => GRAIN,
-    }
-}
-
-/// Tensors of one size, for the allowance for rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Blocks {
-    pub count: Scaled,
-    pub size: Scaled,
-}
-
 /// A point in the step that is the peak for some shapes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Moment {
@@ -96,8 +74,7 @@ pub(super) struct Moment {
 
 impl Moment {
     pub fn at(&self, values: &[f64]) -> f64 {
-        let rounded = |blocks: &Blocks| blocks.count.at(values) * rounding(blocks.size.at(values));
-        sum(&self.bytes, values) + self.blocks.iter().map(rounded).sum::<f64>()
+        sum(&self.bytes, values) + allowance(&self.blocks, values)
     }
 
     fn terms(&mut self) -> impl Iterator<Item = &mut Scaled> {

@@ -1,5 +1,6 @@
 //! A training step's peak memory, as a function of its batch size and padded lengths.
 
+mod blocks;
 mod file;
 mod formula;
 mod learn;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use formula::Formula;
-pub use learn::{Event, Lengths, Outcome, Profiler, Shape, Trace};
+pub use learn::{Event, Gpu, Lengths, Outcome, Profiler, Shape, Trace};
 pub use offers::Offers;
 
 pub const MAX_DIMS: usize = 3;
@@ -60,6 +61,8 @@ pub struct MadeFor {
     pub precision: String,
     /// Gradients are kept through the next batch's passes.
     pub accumulates: bool,
+    /// The allocator had expandable segments, so there is no allowance for larger blocks.
+    pub expandable_segments: bool,
 }
 
 /// `bytes` times the batch size and each length, raised to their powers.

@@ -16,7 +16,7 @@ use std::collections::{HashMap, VecDeque};
 
 use oomless_diagnose::Bytes;
 
-use super::formula::{Formula, rounding};
+use super::formula::Formula;
 use super::{Dim, MAX_DIMS, MadeFor, Profile, ProfileError, check_dims};
 use moments::{CLOSE_ENOUGH, Setting};
 use shapes::Shapes;
@@ -68,6 +68,13 @@ impl Trace {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Gpu {
+    /// What it has for tensors.
+    pub room: u64,
+    pub expandable_segments: bool,
+}
+
 pub enum Outcome {
     /// The warm-up's trace is not looked at.
     Ran(Trace),
@@ -91,8 +98,7 @@ enum Purpose {
 pub struct Profiler {
     dims: Vec<Dim>,
     shapes: Shapes,
-    /// What a GPU has for tensors.
-    room: Option<u64>,
+    gpu: Option<Gpu>,
     /// The sizes of the tensors in the floor that the job will allocate anew.
     remade: Vec<u64>,
     queue: VecDeque<Purpose>,
@@ -107,7 +113,7 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    pub fn new(dims: Vec<Lengths>, room: Option<u64>) -> Result<Self, ProfileError> {
+    pub fn new(dims: Vec<Lengths>, gpu: Option<Gpu>) -> Result<Self, ProfileError> {
         let named: Vec<_> = dims.iter().map(|dim| Dim::new(&dim.name, dim.largest)).collect();
         check_dims(&named)?;
         for Lengths { name, smallest, largest, step } in &dims {
@@ -122,7 +128,7 @@ impl Profiler {
                 )));
             }
         }
-        let large = if room.is_some() { LARGE_BATCH.0 } else { LARGE_BATCH.1 };
+        let large = if gpu.is_some() { LARGE_BATCH.0 } else { LARGE_BATCH.1 };
         let mut queue = VecDeque::from([Purpose::WarmUp]);
         queue.extend([Purpose::Probe].repeat(PROBES[dims.len() - 1]));
         queue.extend([
@@ -134,7 +140,7 @@ impl Profiler {
         Ok(Self {
             dims: named,
             shapes: Shapes::new(dims),
-            room,
+            gpu,
             remade: Vec::new(),
             queue,
             steps: 0,
@@ -150,6 +156,10 @@ impl Profiler {
     /// optimizer's state. Theirs may be larger blocks.
     pub fn allow_for(&mut self, sizes: Vec<u64>) {
         self.remade = sizes;
+    }
+
+    fn room(&self) -> Option<u64> {
+        self.gpu.map(|gpu| gpu.room)
     }
 
     pub fn is_warm(&self) -> bool {
@@ -171,7 +181,7 @@ impl Profiler {
                 let needs = |batch| {
                     self.formula.as_ref().map_or(0.0, |formula| formula.at(batch, &shape.lengths))
                 };
-                let half = self.room.map_or(f64::MAX, |room| needs(1).midpoint(room as f64));
+                let half = self.room().map_or(f64::MAX, |room| needs(1).midpoint(room as f64));
                 Shape {
                     batch: (2..=batch).rev().find(|&batch| needs(batch) <= half).unwrap_or(2),
                     ..shape
@@ -238,7 +248,7 @@ impl Profiler {
         }
         // What is not expected to fit is not tried.
         if let (Some(&Purpose::Longest(batch)), Some(formula), Some(room)) =
-            (self.queue.front(), &self.formula, self.room)
+            (self.queue.front(), &self.formula, self.room())
             && formula.at(batch, &self.shapes.longest(batch).lengths) > room as f64
         {
             self.queue.pop_front();
@@ -250,12 +260,11 @@ impl Profiler {
     fn refit(&mut self) {
         let probes: Vec<_> = self.fitted.iter().map(|(shape, trace)| (*shape, trace)).collect();
         let floor = probes.iter().map(|(_, trace)| trace.floor).max().unwrap_or(0) as f64;
-        let remade =
-            self.remade.iter().filter(|_| self.room.is_some()).map(|&size| rounding(size as f64));
         let setting = Setting {
             dims: self.dims.len(),
-            floor: floor + remade.sum::<f64>(),
-            rounds: self.room.is_some(),
+            floor,
+            gpu: self.gpu,
+            remade: &self.remade,
             samples: &self.shapes.samples(),
         };
         let (formula, has_loop) = moments::fit(&probes, &setting);
@@ -335,13 +344,15 @@ impl Profiler {
         if formula.at(1, &longest) == formula.at(u32::MAX, &longest) {
             return untrusted("memory does not grow with the batch. `loss` must build a batch of the size that it is given, on the model's device".into());
         }
-        if let Some(room) = self.room.filter(|&room| formula.at(1, &longest) > room as f64) {
+        if let Some(room) = self.room().filter(|&room| formula.at(1, &longest) > room as f64) {
             notes.push(format!(
                 "one example of the largest lengths needs {}, and the GPU has {} for tensors",
                 Bytes(formula.at(1, &longest) as u64),
                 Bytes(room)
             ));
         }
+        let expandable_segments = self.gpu.is_some_and(|gpu| gpu.expandable_segments);
+        let made_for = MadeFor { expandable_segments, ..made_for };
         Ok((Profile { made_for, dims: self.dims.clone(), formula }.checked()?, notes))
     }
 }

@@ -5,23 +5,28 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::super::formula::{Blocks, Formula, Moment, ONE, Scaled, Value, rounding};
+use super::super::blocks::{Blocks, GRAIN, SMALL, most_waste};
+use super::super::formula::{Formula, Moment, ONE, Scaled, Value};
 use super::align::{Aligned, Allocation, Change, align};
 use super::sizes::Sizes;
 use super::table::Series;
-use super::{Shape, Trace};
+use super::{Gpu, Shape, Trace};
 
 /// A loop peaks in its first or last round. This many of a label's turns at each end are looked at.
 const TURNS_AT_AN_END: usize = 6;
 /// A moment is left out if it is never more than this above the others. The margin covers it.
 pub(super) const CLOSE_ENOUGH: f64 = 1.0005;
+/// The floor has the waste of one set of blocks for what the job will allocate anew, and the job's
+/// own will be much the same. So only this share of them is allowed for again.
+const SHARE_REMADE: f64 = 0.25;
 
 pub(super) struct Setting<'a> {
     pub dims: usize,
     /// What is there before each step.
     pub floor: f64,
-    /// Whether the allocator gives larger blocks than were asked for.
-    pub rounds: bool,
+    pub gpu: Option<Gpu>,
+    /// The sizes of the tensors in the floor that the job will allocate anew.
+    pub remade: &'a [u64],
     /// The shapes at which moments are compared.
     pub samples: &'a [Shape],
 }
@@ -127,7 +132,15 @@ impl Model {
             |at: usize| point(&self.aligned, step, &self.aligned.steps[step].allocations[at]);
         match changes.get(change + 1) {
             Some(&Change::Made(next)) if point_of(next).is_some() => None,
-            _ => self.held.get(&point_of(at)?),
+            _ => {
+                // Too few steps may have this point to fit anything. Loops held much the same before.
+                let is_common = |held: &&Series| {
+                    2 * held.len() > self.aligned.steps.len() || held.iter().all(|each| each.1 == 0)
+                };
+                let own = self.held.get(&point_of(at)?)?;
+                let earlier = (0..at).rev().filter_map(|at| self.held.get(&point_of(at)?));
+                Some([own].into_iter().chain(earlier).find(is_common).unwrap_or(own))
+            }
         }
     }
 
@@ -135,8 +148,9 @@ impl Model {
     fn peaks(&mut self, setting: &Setting<'_>) -> Vec<Place> {
         let values: Vec<_> =
             setting.samples.iter().map(|&shape| self.sizes.table.values(shape)).collect();
+        let wastes = f64::from(setting.gpu.is_some_and(|gpu| !gpu.expandable_segments));
         let size = |kind: &Scaled, values: &[f64]| {
-            kind.at(values) + if setting.rounds { rounding(kind.at(values)) } else { 0.0 }
+            kind.at(values) + wastes * most_waste(kind.at(values)) / 2.0
         };
         let sizes: Vec<Vec<_>> = self
             .kinds
@@ -213,18 +227,22 @@ impl Model {
             let share = live / self.aligned.groups[group].counts[place.step] as f64;
             blocks.push(Blocks { count: Scaled(share * all.0, all.1), size });
         }
-        blocks.retain(|_| setting.rounds);
-        merged(terms, blocks)
+        merged(terms, blocks, setting)
     }
 }
 
-/// With like terms added up, and the rounding of tensors of a fixed size among them.
-fn merged(mut terms: Vec<Scaled>, all: Vec<Blocks>) -> Moment {
+/// With like terms added up, and with the blocks that may waste more than a grain.
+fn merged(mut terms: Vec<Scaled>, mut all: Vec<Blocks>, setting: &Setting<'_>) -> Moment {
+    let remade =
+        |&size: &u64| Blocks { count: Scaled(SHARE_REMADE, ONE), size: Scaled(size as f64, ONE) };
+    all.extend(setting.remade.iter().map(remade));
     let mut blocks = Vec::<Blocks>::new();
     for Blocks { count, size } in all {
+        let Some(gpu) = setting.gpu else { break };
+        terms.push(Scaled(count.0 * GRAIN, count.1));
         match blocks.iter_mut().find(|other| other.size == size && other.count.1 == count.1) {
             Some(same) => same.count.0 += count.0,
-            None if size.1 == ONE => terms.push(Scaled(count.0 * rounding(size.0), count.1)),
+            None if gpu.expandable_segments || (size.1 == ONE && size.0 <= SMALL) => {}
             None => blocks.push(Blocks { count, size }),
         }
     }
@@ -260,7 +278,7 @@ pub(super) fn fit(probes: &[(Shape, &Trace)], setting: &Setting<'_>) -> (Formula
     let mut model = Model::new(probes, setting.dims);
     let mut moments: Vec<_> =
         model.peaks(setting).into_iter().map(|place| model.moment(place, setting)).collect();
-    moments.push(merged(vec![Scaled(setting.floor, ONE)], Vec::new()));
+    moments.push(merged(vec![Scaled(setting.floor, ONE)], Vec::new(), setting));
     let table = model.sizes.table;
     let samples: Vec<_> = setting.samples.iter().map(|&shape| table.values(shape)).collect();
     let formula = Formula {

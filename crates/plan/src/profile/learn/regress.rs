@@ -4,6 +4,8 @@ use super::super::formula::{BATCH, LENGTHS, Node, ONE, Scaled, Value};
 use super::table::{Series, Table, include};
 
 const MOST_TERMS: usize = 8;
+/// How many candidates for the next term are really fitted.
+const MOST_TRIED: usize = 8;
 /// A term is taken only if it leaves no more than this share of the squared error.
 const WORTH_A_TERM: f64 = 0.85;
 /// Errors count in proportion to the size, down to this share of the largest.
@@ -17,8 +19,9 @@ fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(left, right)| left * right).sum()
 }
 
-/// The weights of `columns` that come closest to `target`, by Gram-Schmidt.
-fn least_squares(columns: &[&[f64]], target: &[f64]) -> Option<Vec<f64>> {
+/// The weights of `columns` that come closest to `target`, by Gram-Schmidt, and the
+/// orthonormal basis that it made of them.
+fn least_squares(columns: &[&[f64]], target: &[f64]) -> Option<(Vec<f64>, Vec<Vec<f64>>)> {
     let (mut basis, mut triangle) = (Vec::<Vec<f64>>::new(), Vec::new());
     for column in columns {
         let (mut rest, mut shares) = (column.to_vec(), Vec::new());
@@ -38,7 +41,7 @@ fn least_squares(columns: &[&[f64]], target: &[f64]) -> Option<Vec<f64>> {
             (at + 1..columns.len()).map(|next| triangle[next][at] * weights[next]).sum();
         weights[at] = (dot(&basis[at], target) - later) / triangle[at][at];
     }
-    Some(weights)
+    Some((weights, basis))
 }
 
 /// Some columns, their weights, which are all positive, and what they leave of the target.
@@ -46,6 +49,7 @@ struct Fit {
     chosen: Vec<usize>,
     weights: Vec<f64>,
     rest: Vec<f64>,
+    basis: Vec<Vec<f64>>,
 }
 
 impl Fit {
@@ -56,7 +60,7 @@ impl Fit {
     fn of(mut chosen: Vec<usize>, columns: &[Vec<f64>], target: &[f64]) -> Option<Self> {
         loop {
             let some: Vec<_> = chosen.iter().map(|&at| &columns[at][..]).collect();
-            let weights = least_squares(&some, target)?;
+            let (weights, basis) = least_squares(&some, target)?;
             let least = (0..chosen.len()).min_by(|&a, &b| weights[a].total_cmp(&weights[b]));
             if let Some(least) = least.filter(|&least| weights[least] <= NEGLIGIBLE) {
                 chosen.remove(least);
@@ -65,18 +69,26 @@ impl Fit {
             let fitted =
                 |row: usize| some.iter().zip(&weights).map(|(x, w)| x[row] * w).sum::<f64>();
             let rest = (0..target.len()).map(|row| target[row] - fitted(row)).collect();
-            return Some(Self { chosen, weights, rest });
+            return Some(Self { chosen, weights, rest, basis });
         }
     }
 
     /// With the one more column that helps most.
     fn extended(&self, columns: &[Vec<f64>], target: &[f64]) -> Option<Self> {
-        let helps = |at: &usize| dot(&columns[*at], &self.rest) > NEGLIGIBLE;
-        let with = |at| Self::of([&self.chosen[..], &[at]].concat(), columns, target);
+        // What each would take off the error, if weights could be negative.
+        let promise = |(at, column): (usize, &Vec<f64>)| {
+            let along = Some(dot(column, &self.rest)).filter(|&along| along > NEGLIGIBLE)?;
+            let known: f64 = self.basis.iter().map(|unit| dot(unit, column).powi(2)).sum();
+            // Rounded, so that equals tie.
+            (1.0 - known > NEGLIGIBLE).then(|| (at, (along * along / (1.0 - known)) as f32))
+        };
+        let mut promising: Vec<_> = columns.iter().enumerate().filter_map(promise).collect();
+        promising.sort_by(|one, other| other.1.total_cmp(&one.1));
+        let with = |(at, _)| Self::of([&self.chosen[..], &[at]].concat(), columns, target);
         let better = |best: Self, other: Self| {
             if other.error() < best.error() - NEGLIGIBLE { other } else { best }
         };
-        (0..columns.len()).filter(helps).filter_map(with).reduce(better)
+        promising.into_iter().take(MOST_TRIED).filter_map(with).reduce(better)
     }
 }
 
@@ -125,7 +137,12 @@ impl Terms {
         let (columns, lengths): (Vec<_>, Vec<_>) = self.0.iter().map(column).unzip();
 
         let most = (series.len() / 3).clamp(1, MOST_TERMS);
-        let mut fit = Fit { chosen: Vec::new(), weights: Vec::new(), rest: target.clone() };
+        let mut fit = Fit {
+            chosen: Vec::new(),
+            weights: Vec::new(),
+            rest: target.clone(),
+            basis: Vec::new(),
+        };
         while let Some(next) = fit.extended(&columns, &target) {
             let is_better = fit.chosen.is_empty() || next.error() < fit.error() * WORTH_A_TERM;
             if next.chosen.len() > most || !is_better {

@@ -11,6 +11,9 @@ const SHORTEST_CHECK: f64 = 1.0 / 64.0;
 const LEAST_LENGTH: u32 = 4;
 /// The batch sizes of probes, for the longest lengths first.
 const BATCHES: [u32; 4] = [2, 3, 5, 7];
+/// These probes have round lengths, and round lengths less 1. That is where strides round up or down,
+/// and where kernels skip padding.
+const ROUND_PROBES: [usize; 2] = [5, 7];
 const SHRINK: f64 = 0.6;
 const SAMPLES: usize = 400;
 const LARGEST_SAMPLED_BATCH: f64 = 2_048.0;
@@ -95,6 +98,16 @@ impl Shapes {
         length.min(largest / step * step)
     }
 
+    /// The shortest and longest that the total can be, beside the other two lengths.
+    fn bounds(&self, total: usize, lengths: [u32; MAX_DIMS]) -> (u32, u32) {
+        let parts = [1, 2].map(|next| (total + next) % MAX_DIMS);
+        let largest = self.dims[total].largest;
+        // A part that can be longer than the total is in finer units, such as samples.
+        let is_alike = |&&part: &&usize| self.dims[part].largest <= largest;
+        let least = parts.iter().filter(is_alike).map(|&part| lengths[part]).max().unwrap_or(1);
+        (least, (lengths[parts[0]] + lengths[parts[1]]).min(largest))
+    }
+
     /// With each length at this share of its largest.
     fn at(&self, batch: u32, shares: [f64; MAX_DIMS]) -> Shape {
         let length = |dim: usize| {
@@ -104,8 +117,7 @@ impl Shapes {
         };
         let mut lengths = std::array::from_fn(length);
         if let Some(total) = self.total {
-            let [one, other] = [1, 2].map(|next| lengths[(total + next) % MAX_DIMS]);
-            let (least, most) = (one.max(other), (one + other).min(self.dims[total].largest));
+            let (least, most) = self.bounds(total, lengths);
             let between = f64::from(least) + (f64::from(most) - f64::from(least)) * shares[total];
             lengths[total] = self.allowed(total, between);
         }
@@ -123,7 +135,20 @@ impl Shapes {
             shares[..self.dims.len()].iter().fold(0.0, |most: f64, &share| most.max(share));
         let choices = (BATCHES.len() as f64 * (1.3 - longest) * self.reach).ceil() as usize;
         let batch = BATCHES[number % choices.clamp(2, BATCHES.len())];
-        self.at(batch, shares.map(|share| (SHORT + (1.0 - SHORT) * share) * self.reach))
+        let mut shape =
+            self.at(batch, shares.map(|share| (SHORT + (1.0 - SHORT) * share) * self.reach));
+        if let Some(less) = ROUND_PROBES.iter().position(|&round| round == number) {
+            for (dim, length) in shape.lengths.iter_mut().enumerate().take(self.dims.len()) {
+                let unit = 1 << (*length / 2).max(1).ilog2();
+                *length = self.allowed(dim, f64::from((*length / unit * unit) - less as u32));
+            }
+            if let Some(total) = self.total {
+                let (least, most) = self.bounds(total, shape.lengths);
+                shape.lengths[total] =
+                    self.allowed(total, shape.lengths[total].max(least).min(most).into());
+            }
+        }
+        shape
     }
 
     pub fn longest(&self, batch: u32) -> Shape {
