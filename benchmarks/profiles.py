@@ -92,10 +92,8 @@ def check(name: str, options: argparse.Namespace) -> bool:
         if errors[-1] < 0:
             print(f"  {name} is {-errors[-1]:.2%} too low at batch={batch}, {lengths}")
     median = statistics.median(errors)
-    print(
-        f"{name:18} {len(calls):5} {seconds:7.1f} {min(errors):+8.2%} {median:+8.2%} {max(errors):+8.2%}",
-        flush=True,
-    )
+    figures = " ".join(f"{error:+8.2%}" for error in (min(errors), median, max(errors)))
+    print(f"{name:18} {len(calls):5} {seconds:7.1f} {figures}", flush=True)
     is_quick = name in LOOPS or len(calls) <= MOST_STEPS[len(case.dims)]
     return min(errors) >= 0 and median <= MOST_MEDIAN and is_quick
 

@@ -67,8 +67,8 @@ RANKS = """
 
     optimizer = torch.optim.SGD(plain.parameters())
     if rank == 0:
-        buckets = profile(ddp, optimizer).peak(8, text=9) - profile(plain, optimizer).peak(8, text=9)
-        assert buckets >= sum(weight.nbytes for weight in plain.parameters())
+        with_buckets, without = (profile(each, optimizer).peak(8, text=9) for each in (ddp, plain))
+        assert with_buckets - without >= sum(weight.nbytes for weight in plain.parameters())
     sharded = ZeroRedundancyOptimizer(plain.parameters(), torch.optim.Adam)
     profiles = [None, None]
     distributed.all_gather_object(profiles, profile(ddp, sharded))

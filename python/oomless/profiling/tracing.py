@@ -51,10 +51,11 @@ class Tracer:
                     call = calls = calls + 1
                 label = self._labels.setdefault((label, name), len(self._labels) + 1)
                 waiting += [(child, label, call) for child in reversed(children)]
-            elif type(fields := event.extra_fields) is private.Allocation:
-                if fields.device == self._device:
-                    size = max(fields.alloc_size, 0)
-                    timed.append((event.start_time_ns, (label, call, fields.ptr, size)))
+                continue
+            fields = event.extra_fields
+            if type(fields) is private.Allocation and fields.device == self._device:
+                size = max(fields.alloc_size, 0)
+                timed.append((event.start_time_ns, (label, call, fields.ptr, size)))
         return [event for _, event in sorted(timed, key=itemgetter(0))]
 
     def _as_requested(self, events: list[Event]) -> list[Event]:
