@@ -27,6 +27,8 @@ pub(super) enum Node {
     },
     Product(Value, Value),
     Sum(Vec<Scaled>),
+    Min([Scaled; 2]),
+    Max([Scaled; 2]),
 }
 
 /// A number times a value.
@@ -52,6 +54,8 @@ impl Node {
             }
             &Self::Product(left, right) => values[left] * values[right],
             Self::Sum(terms) => sum(terms, values),
+            Self::Min([left, right]) => left.at(values).min(right.at(values)),
+            Self::Max([left, right]) => left.at(values).max(right.at(values)),
         }
     }
 
@@ -60,6 +64,7 @@ impl Node {
             Self::Floor { of, .. } => vec![of],
             Self::Product(left, right) => vec![left, right],
             Self::Sum(terms) => terms.iter_mut().map(|term| &mut term.1).collect(),
+            Self::Min([left, right]) | Self::Max([left, right]) => vec![&mut left.1, &mut right.1],
         }
     }
 }
@@ -177,6 +182,7 @@ impl Formula {
             match node {
                 Node::Floor { stride: 0, .. } => return Some("a stride is 0"),
                 Node::Sum(more) => terms.extend(more.iter()),
+                Node::Min(more) | Node::Max(more) => terms.extend(more.iter()),
                 _ => {}
             }
             if node.inputs().into_iter().any(|input| *input >= place) {

@@ -36,8 +36,11 @@ const DRIFT: f64 = 1.005;
 const PASSES: usize = 2;
 /// If they never do, the last ones' error becomes a margin, up to this.
 const MOST_DOUBT: f64 = 1.15;
-/// The check with a large batch, on a GPU and on the CPU. It takes no more than half the room.
-const LARGE_BATCH: (u32, u32) = (67, 13);
+/// The checks with large batches, where kernels begin to take scratch space. A GPU has time for more.
+const LARGE_ON_A_GPU: &[u32] = &[67, 383];
+const LARGE_ON_THE_CPU: &[u32] = &[13];
+/// They take no more than this share of the room that a single example leaves.
+const SHARE_OF_THE_ROOM: f64 = 1.0 / 3.0;
 
 /// An allocation, or with a size of 0 its end.
 #[derive(Clone, Copy, Debug)]
@@ -128,15 +131,11 @@ impl Profiler {
                 )));
             }
         }
-        let large = if gpu.is_some() { LARGE_BATCH.0 } else { LARGE_BATCH.1 };
+        let large = if gpu.is_some() { LARGE_ON_A_GPU } else { LARGE_ON_THE_CPU };
         let mut queue = VecDeque::from([Purpose::WarmUp]);
         queue.extend([Purpose::Probe].repeat(PROBES[dims.len() - 1]));
-        queue.extend([
-            Purpose::LargeBatch(large),
-            Purpose::Longest(2),
-            Purpose::Shortest,
-            Purpose::Single,
-        ]);
+        queue.extend(large.iter().copied().map(Purpose::LargeBatch));
+        queue.extend([Purpose::Longest(2), Purpose::Shortest, Purpose::Single]);
         Ok(Self {
             dims: named,
             shapes: Shapes::new(dims),
@@ -181,9 +180,11 @@ impl Profiler {
                 let needs = |batch| {
                     self.formula.as_ref().map_or(0.0, |formula| formula.at(batch, &shape.lengths))
                 };
-                let half = self.room().map_or(f64::MAX, |room| needs(1).midpoint(room as f64));
+                let most = self.room().map_or(f64::MAX, |room| {
+                    needs(1) + (room as f64 - needs(1)) * SHARE_OF_THE_ROOM
+                });
                 Shape {
-                    batch: (2..=batch).rev().find(|&batch| needs(batch) <= half).unwrap_or(2),
+                    batch: (2..=batch).rev().find(|&batch| needs(batch) <= most).unwrap_or(2),
                     ..shape
                 }
             }
@@ -207,6 +208,10 @@ impl Profiler {
                 true
             }
             (Outcome::Ran(trace), _) => {
+                // With no room for this batch, there is none for a larger one.
+                if matches!(purpose, Purpose::LargeBatch(wanted) if shape.batch < wanted) {
+                    self.queue.retain(|next| !matches!(next, Purpose::LargeBatch(_)));
+                }
                 self.check(shape, trace);
                 true
             }

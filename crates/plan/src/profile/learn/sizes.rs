@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use super::super::formula::{Node, Scaled};
+use super::super::formula::{Node, ONE, Scaled};
 use super::Shape;
 use super::exact::{Exact, reduced};
 use super::regress::Terms;
@@ -11,6 +11,8 @@ use super::table::{Series, Table};
 
 /// Looking for new axes is slow, so it is done for this many kinds of tensor, the weightiest.
 const MOST_SEARCHES: usize = 48;
+/// A sum is preferred to a level that is no better by this much.
+const SAME_EXCESS: f64 = 0.01;
 
 pub(super) struct Sizes {
     pub table: Table,
@@ -24,6 +26,11 @@ pub(super) struct Sizes {
 
 fn largest(series: &Series) -> u64 {
     series.iter().map(|&(_, size)| size).max().unwrap_or(0)
+}
+
+/// How far a formula that covers a series is above it, in all.
+fn excess(series: &Series, formula: impl Fn(usize) -> f64) -> f64 {
+    series.iter().map(|&(probe, size)| formula(probe) / size as f64 - 1.0).sum()
 }
 
 fn rescaled(formula: Scaled, series: &Series, reduced: &Series) -> Scaled {
@@ -84,10 +91,41 @@ impl Sizes {
         if let Some(&same) = self.exact.iter().find(is_same) {
             return same;
         }
-        match &self.sum(series)[..] {
-            &[only] => only,
-            terms => Scaled(1.0, self.table.add(Node::Sum(terms.to_vec()))),
+        let terms = self.sum(series);
+        let fitted = |probe| terms.iter().map(|term| term.0 * self.table.at(probe, term.1)).sum();
+        match self.levelling(series) {
+            Some((error, ramp, beyond))
+                if error < excess(series, fitted) - SAME_EXCESS || series.len() == 1 =>
+            {
+                let level = self.table.add(Node::Min([ramp, Scaled(largest(series) as f64, ONE)]));
+                Scaled(1.0, self.table.add(Node::Max([Scaled(1.0, level), beyond])))
+            }
+            _ => match terms[..] {
+                [only] => only,
+                _ => Scaled(1.0, self.table.add(Node::Sum(terms))),
+            },
         }
+    }
+
+    /// A reduction's scratch space rises with its input until every multiprocessor has its share.
+    /// Returns that shape's excess, the line up to the level, and the line beyond the last probe.
+    fn levelling(&self, series: &Series) -> Option<(f64, Scaled, Scaled)> {
+        let level = largest(series) as f64;
+        let along = |input: &Scaled| {
+            let at = |probe| self.table.at(probe, input.1);
+            let last = series.iter().map(|&(probe, _)| at(probe)).fold(0.0, f64::max);
+            let mut slope =
+                series.iter().map(|&(probe, size)| size as f64 / at(probe)).fold(0.0, f64::max);
+            if series.len() == 1 {
+                // It may be level from just beyond the probes that did not have it.
+                let without = self.table.column(input.1).filter(|&other| other < last);
+                slope = level / without.reduce(f64::max).unwrap_or(last);
+            }
+            let error = excess(series, |probe| (slope * at(probe)).min(level));
+            (error, Scaled(slope, input.1), Scaled(level / last, input.1))
+        };
+        let inputs = self.exact.iter().filter(|input| self.table.power_of_batch(input.1) == 1);
+        inputs.map(along).min_by(|one, other| one.0.total_cmp(&other.0))
     }
 
     /// Terms whose sum covers any series.

@@ -42,6 +42,9 @@ impl Table {
             Node::Floor { of, .. } => self.powers[*of],
             Node::Product(left, right) => self.powers[*left] + self.powers[*right],
             Node::Sum(terms) => terms.iter().map(|term| self.powers[term.1]).max().unwrap_or(0),
+            Node::Min([left, right]) | Node::Max([left, right]) => {
+                self.powers[left.1].max(self.powers[right.1])
+            }
         });
         self.nodes.push(node);
         self.powers.len() - 1
