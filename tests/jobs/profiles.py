@@ -11,13 +11,12 @@ import traceback
 from itertools import accumulate
 
 import numpy
+import oomless
 import pytest
 import torch
+from oomless.profiling import state as keeping
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import oomless
-from oomless.profiling import state as keeping
 
 DEVICE = sys.argv[1]
 ON_GPU = DEVICE == "cuda"
