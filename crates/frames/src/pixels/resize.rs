@@ -44,6 +44,7 @@ pub(super) struct Columns {
     pub weights: Vec<i16>,
     pub taps: usize,
     /// The samples that a row must have, padding included.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub span: usize,
 }
 

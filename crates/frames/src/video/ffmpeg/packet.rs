@@ -46,10 +46,8 @@ impl Packet {
     pub fn new() -> Result<Self, Fault> {
         let api = api()?;
         // SAFETY: a new packet, with its own free function.
-        Ok(Self {
-            api,
-            packet: unsafe { Owned::new((api.av_packet_alloc)(), api.av_packet_free) }?,
-        })
+        let packet = unsafe { Owned::new((api.av_packet_alloc)(), api.av_packet_free) }?;
+        Ok(Self { api, packet })
     }
 
     pub(super) fn pointer(&self) -> Pointer {
