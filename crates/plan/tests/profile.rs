@@ -28,6 +28,8 @@ impl Model {
         let mut tensors = vec![(1, 320 * batch * audio, false), (2, 2048 * batch * frames, false)];
         tensors.extend((audio >= self.switch).then_some((3, 4096 * batch * frames, true)));
         tensors.extend([(4, 32 * batch * frames * frames, true), (5, 512 * batch * tokens, false)]);
+        // A single example keeps a view that a batch copies from.
+        tensors.extend((batch == 1).then_some((10, 8192 * audio, false)));
         let rounds = if self.loops { text } else { 1 };
         tensors.extend(
             (0..rounds).flat_map(|_| [(6, 16 * batch * frames, false), (7, 8192 * batch, true)]),
@@ -84,7 +86,10 @@ fn models() -> impl Strategy<Value = Model> {
 }
 
 fn shapes() -> impl Strategy<Value = Vec<(u32, [u32; 2])>> {
-    prop::collection::vec((1..300_u32, [1..=LARGEST[0], 1..=LARGEST[1]]), 101)
+    prop::collection::vec(
+        (prop_oneof![1 => Just(1), 9 => 1..300_u32], [1..=LARGEST[0], 1..=LARGEST[1]]),
+        101,
+    )
 }
 
 fn config(cases: u32) -> ProptestConfig {

@@ -155,6 +155,21 @@ impl Formula {
         }
     }
 
+    /// With the moments of `other` too, as they are for one example, whatever the batch.
+    pub fn or_single(mut self, mut other: Self) -> Self {
+        let known = self.nodes.len();
+        let renumber = |value: &mut Value| match *value {
+            BATCH => *value = ONE,
+            INPUTS.. => *value += known,
+            _ => {}
+        };
+        other.nodes.iter_mut().flat_map(Node::inputs).for_each(renumber);
+        other.moments.iter_mut().flat_map(Moment::terms).for_each(|term| renumber(&mut term.1));
+        self.nodes.extend(other.nodes);
+        self.moments.extend(other.moments);
+        self
+    }
+
     /// Without the nodes that no moment needs.
     pub fn trimmed(mut self) -> Self {
         let mut needed: Vec<_> = (0..INPUTS + self.nodes.len()).map(|at| at < INPUTS).collect();

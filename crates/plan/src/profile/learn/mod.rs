@@ -109,6 +109,8 @@ pub struct Profiler {
     steps: usize,
     drawn: usize,
     fitted: Vec<(Shape, Trace)>,
+    /// A single example skips copies and keeps views, so it must not count for larger batches.
+    single: Option<(Shape, Trace)>,
     formula: Option<Formula>,
     has_loop: bool,
     /// For each check, its shape and how many times too low the formula turned out to be.
@@ -145,6 +147,7 @@ impl Profiler {
             steps: 0,
             drawn: 0,
             fitted: Vec::new(),
+            single: None,
             formula: None,
             has_loop: false,
             errors: Vec::new(),
@@ -207,6 +210,10 @@ impl Profiler {
                 self.fitted.push((shape, trace));
                 true
             }
+            (Outcome::Ran(trace), _) if shape.batch == 1 => {
+                self.single = Some((shape, trace));
+                true
+            }
             (Outcome::Ran(trace), _) => {
                 // With no room for this batch, there is none for a larger one.
                 if matches!(purpose, Purpose::LargeBatch(wanted) if shape.batch < wanted) {
@@ -263,7 +270,13 @@ impl Profiler {
     }
 
     fn refit(&mut self) {
-        let probes: Vec<_> = self.fitted.iter().map(|(shape, trace)| (*shape, trace)).collect();
+        let (formula, has_loop) = self.fit(None);
+        (self.formula, self.has_loop) = (Some(formula), has_loop);
+    }
+
+    fn fit(&self, more: Option<&(Shape, Trace)>) -> (Formula, bool) {
+        let probes = self.fitted.iter().chain(more);
+        let probes: Vec<_> = probes.map(|(shape, trace)| (*shape, trace)).collect();
         let floor = probes.iter().map(|(_, trace)| trace.floor).max().unwrap_or(0) as f64;
         let setting = Setting {
             dims: self.dims.len(),
@@ -273,37 +286,25 @@ impl Profiler {
             samples: &self.shapes.samples(),
         };
         let (formula, has_loop) = moments::fit(&probes, &setting);
-        self.formula = Some(Formula { steps: self.shapes.steps(), margin: MARGIN, ..formula });
-        self.has_loop = has_loop;
+        (Formula { steps: self.shapes.steps(), margin: MARGIN, ..formula }, has_loop)
     }
 
     fn check(&mut self, shape: Shape, trace: Trace) {
         let at = |formula: &Formula, shape: &Shape| formula.at(shape.batch, &shape.lengths);
         let Some(before) = self.formula.clone() else { return };
-        let mut error = trace.peak() as f64 / at(&before, &shape);
-        // A single example skips copies that a batch needs, and would only blur the fit.
-        if shape.batch > 1 || error > 1.0 {
-            self.fitted.push((shape, trace));
-            self.refit();
-            let after = self.formula.as_ref().unwrap_or(&before);
-            let drifts = self
-                .shapes
-                .samples()
-                .into_iter()
-                .map(|shape| at(after, &shape) / at(&before, &shape));
-            error = drifts.fold(error * DRIFT, f64::max) / DRIFT;
-        }
+        let error = trace.peak() as f64 / at(&before, &shape);
+        self.fitted.push((shape, trace));
+        self.refit();
+        let after = self.formula.as_ref().unwrap_or(&before);
+        let samples = self.shapes.samples();
+        let drifts = samples.iter().map(|shape| at(after, shape) / at(&before, shape));
+        let error = drifts.fold(error * DRIFT, f64::max) / DRIFT;
         self.errors.push((shape, error));
     }
 
     /// The worst of the last checks, if it failed.
     fn doubt(&self) -> Option<(Shape, f64)> {
-        let last = self
-            .errors
-            .iter()
-            .rev()
-            .filter(|(shape, error)| shape.batch > 1 || *error > 1.0)
-            .take(PASSES);
+        let last = self.errors.iter().rev().take(PASSES);
         last.copied().filter(|&(_, error)| error > 1.0).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
@@ -323,6 +324,15 @@ impl Profiler {
         let Some(mut formula) = self.formula.clone().filter(|_| self.queue.is_empty()) else {
             return untrusted("it has not run all its steps".into());
         };
+        if let Some(single) = &self.single {
+            let (other, _) = self.fit(Some(single));
+            let is_above = |shape: &Shape| {
+                other.at(1, &shape.lengths) > formula.at(1, &shape.lengths) * CLOSE_ENOUGH
+            };
+            if self.shapes.samples().iter().any(is_above) {
+                formula = formula.or_single(other);
+            }
+        }
         let mut notes = Vec::new();
         if let Some((shape, error)) = self.doubt() {
             let (shape, percent) = (self.describe(shape), (error - 1.0) * 100.0);
@@ -343,7 +353,7 @@ impl Profiler {
         let short = |(shape, trace): &(Shape, Trace)| {
             trace.peak() as f64 / formula.at(shape.batch, &shape.lengths)
         };
-        formula.margin *= self.fitted.iter().map(short).fold(1.0, f64::max);
+        formula.margin *= self.fitted.iter().chain(&self.single).map(short).fold(1.0, f64::max);
 
         let longest = self.shapes.longest(1).lengths;
         if formula.at(1, &longest) == formula.at(u32::MAX, &longest) {

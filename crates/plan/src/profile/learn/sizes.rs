@@ -13,6 +13,8 @@ use super::table::{Series, Table};
 const MOST_SEARCHES: usize = 48;
 /// A sum is preferred to a level that is no better by this much.
 const SAME_EXCESS: f64 = 0.01;
+/// A smaller odd factor may divide a size by chance.
+const LEAST_TELLING: u64 = 11;
 
 pub(super) struct Sizes {
     pub table: Table,
@@ -90,6 +92,18 @@ impl Sizes {
         };
         if let Some(&same) = self.exact.iter().find(is_same) {
             return same;
+        }
+        // Or it has the axes of another, which an odd length dividing it gives away.
+        if let [(probe, size)] = series[..] {
+            let axes =
+                self.exact.iter().map(|other| (self.table.at(probe, other.1) as u64, other.1));
+            let tells = |&(count, axes): &(u64, usize)| {
+                let is_odd = count > 0 && count >> count.trailing_zeros() >= LEAST_TELLING;
+                is_odd && size.is_multiple_of(count) && self.table.power_of_batch(axes) == 1
+            };
+            if let Some((count, axes)) = axes.filter(tells).max() {
+                return Scaled((size / count) as f64, axes);
+            }
         }
         let terms = self.sum(series);
         let fitted = |probe| terms.iter().map(|term| term.0 * self.table.at(probe, term.1)).sum();
