@@ -10,12 +10,14 @@ from oomless._native import __version__ as __version__
 
 if TYPE_CHECKING:
     from oomless._native import Profile
+    from oomless.lerobot.loader import LeRobotLoader
     from oomless.profiling import profile
     from oomless.sampler import BudgetSampler
     from oomless.video import read_frames
 
 _MODULES: dict[str, str] = {
     "BudgetSampler": "sampler",
+    "LeRobotLoader": "lerobot.loader",
     "Profile": "_native",
     "profile": "profiling",
     "read_frames": "video",
@@ -23,6 +25,7 @@ _MODULES: dict[str, str] = {
 
 __all__: list[str] = [
     "BudgetSampler",
+    "LeRobotLoader",
     "Profile",
     "profile",
     "read_frames",

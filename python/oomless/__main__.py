@@ -7,6 +7,12 @@ from importlib.metadata import files
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["lerobot-train"]:
+        # The command would look for a Python, and this is the one that was meant.
+        from oomless.lerobot.launch import main as train
+
+        train(sys.argv[2:])
+        return
     installed = (path.locate() for path in files("oomless") or () if path.name == "oomless")
     command = next((str(path) for path in installed), None)
     if command is None:

@@ -63,7 +63,7 @@ def read_array(
         _listed("indices", indices),
         _listed("timestamps", timestamps),
         nearest,
-        None if resize is None else _size(resize),
+        None if resize is None else sides(resize),
         threads,
         channels_last,
     )
@@ -81,7 +81,7 @@ def _listed(name: str, values: Any) -> list[Any] | None:
     return listed
 
 
-def _size(resize: int | Sequence[int]) -> tuple[int, int]:
+def sides(resize: int | Sequence[int]) -> tuple[int, int]:
     given = resize if isinstance(resize, Iterable) else (resize, resize)
     sides = [operator.index(side) for side in given]
     if len(sides) != 2 or not all(1 <= side <= _LARGEST_SIDE for side in sides):

@@ -6,6 +6,8 @@ mod explain;
 #[cfg(target_os = "linux")]
 mod fit;
 mod json;
+#[cfg(unix)]
+mod lerobot_train;
 mod page;
 mod plan;
 mod report;
@@ -42,6 +44,9 @@ enum Verb {
     Report(report::Report),
     /// Plan batches that fit from manifests, or write or audit a NeMo bucket table.
     Plan(plan::Plan),
+    /// Run lerobot-train, with batches from LeRobotLoader.
+    #[cfg(unix)]
+    LerobotTrain(lerobot_train::LerobotTrain),
 }
 
 fn main() -> ExitCode {
@@ -57,5 +62,7 @@ fn main() -> ExitCode {
         Verb::Doctor(doctor) => doctor.execute(),
         Verb::Report(report) => report.execute(),
         Verb::Plan(plan) => plan.execute(),
+        #[cfg(unix)]
+        Verb::LerobotTrain(train) => train.execute(),
     }
 }

@@ -1,5 +1,6 @@
 //! `oomless._native`: converts arguments and errors. The logic is in the other crates.
 
+mod loader;
 mod profile;
 mod profiler;
 mod sampler;
@@ -17,6 +18,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add_function(wrap_pyfunction!(video::load_ffmpeg, module)?)?;
     module.add_function(wrap_pyfunction!(video::read_frames, module)?)?;
+
+    module.add_class::<loader::Engine>()?;
+    module.add_class::<loader::Order>()?;
 
     module.add_class::<profile::PyProfile>()?;
     module.add_class::<profiler::PyProfiler>()?;

@@ -30,6 +30,7 @@ QUICK_CALL_SECONDS = 0.002
 DEEPEST_GRAPH = 20_000
 # torch counts its own hooks up from zero.
 _HOOK_ID = -id(sys.modules[__name__])
+_OWN_BATCHES = "oomless.lerobot.batches"
 
 _SHAPE = attrgetter("shape")
 _ONLY_TENSORS = frozenset([torch.Tensor]).issuperset
@@ -276,6 +277,7 @@ class Hooks:
         after(torch.optim.Optimizer, "__init__", self._optimizer_made)
         after(_BaseDataLoaderIter, "__init__", self._loader_started)
         after(_BaseDataLoaderIter, "__next__", self._batch_loaded)
+        after_import(_OWN_BATCHES, self._watch_own_loader)
         self._await_model_input()
         if "torch._dynamo.eval_frame" in sys.modules:
             self._watch_for_compile()
@@ -291,6 +293,9 @@ class Hooks:
         finally:
             if was_waiting:
                 self._await_model_input()
+
+    def _watch_own_loader(self) -> None:
+        after(sys.modules[_OWN_BATCHES].Batches, "__next__", self._batch_loaded)
 
     def counts_steps_of(self, optimizer: object) -> bool:
         return self._optimizer() is optimizer

@@ -95,6 +95,8 @@ impl Packet {
         unsafe {
             (self.api.av_packet_unref)(self.pointer());
             self.api.check((self.api.av_new_packet)(self.pointer(), length), Fault::Corrupt)?;
+            // Without this, the PNG decoder adds each image to the one before.
+            set(self.pointer(), FLAGS, KEY);
             let data: *mut u8 = get(self.pointer(), DATA);
             data.write_bytes(0, size);
             Ok(slice::from_raw_parts_mut(data, size))

@@ -1,0 +1,1 @@
+"""LeRobot's batches without worker processes, and `lerobot-train` on top of them."""
