@@ -218,6 +218,7 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("footage", nargs="*", type=Path, help="real videos; by default generated")
+    parser.add_argument("--cameras", type=int, default=1, help="how many show each real video")
     parser.add_argument("--size", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--workers", nargs="*", type=int, default=sorted({0, CPUS, 4}))
     parser.add_argument("--epochs", type=int, default=5)
@@ -230,7 +231,7 @@ def main() -> None:
         return print(json.dumps(figures))
 
     with tempfile.TemporaryDirectory() as name:
-        folder, episodes = Path(name), [[path] for path in options.footage]
+        folder, episodes = Path(name), [[path] * options.cameras for path in options.footage]
         if not episodes:
             clips = [folder / f"{camera}.mp4" for camera in range(CAMERAS)]
             for clip in clips:
@@ -239,7 +240,8 @@ def main() -> None:
         robot_footage.wrap(folder / "dataset", episodes)
         environment = wheel_ffmpeg.environment(folder / "ffmpeg")
         environment |= {"HF_HOME": name, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-        kind = "real" if options.footage else "generated"
+        environment["PYTHONWARNINGS"] = "ignore:This DataLoader will create"
+        kind = "given" if options.footage else "generated"
         sys.exit(not compare(kind, folder / "dataset", options, environment))
 
 
