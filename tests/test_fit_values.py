@@ -111,3 +111,20 @@ def test_a_call_with_no_answer_fails_by_name_even_if_the_script_goes_on(extensio
     assert result.verdict == (2, None)
     assert result.process.stdout.split() == ["0", "801"]
     assert "cudaMallocArray" in result.report["reason"]
+
+
+def test_a_loop_that_waits_on_unknown_values_comes_to_an_end():
+    job = script("""
+        import torch
+        model = torch.nn.Linear(64, 64, device="cuda")
+        torch.nn.init.trunc_normal_(model.weight, std=0.02)
+        guess = model(torch.zeros(4, 64, device="cuda")).detach()
+        while (guess > 1).any():
+            guess = guess / 2
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(9):
+            model(guess).sum().backward()
+            optimizer.step()
+    """)
+    result = fit("python", job)
+    assert result.verdict == (0, True) and result.assumed("job.py:5")

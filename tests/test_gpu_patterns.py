@@ -14,6 +14,7 @@ FULL, OTHER = "gpu-capacity", "gpu-other-process"
 DEATHS = {
     "leak_features": (FULL, "leak", None, "rose 32 MiB a step"),
     "leak_meter": (FULL, "leak", None, "`Meter.total`"),
+    "leak_state": (FULL, "leak", None, "`state` kept growing"),
     "outlier_text": (FULL, "outlier-batch", None, "The long example is Sentences[137]"),
     "outlier_image": (FULL, "outlier-batch", None, "batch of 4 x 3 x 900 x 900"),
     "big_loading": (FULL, "too-big", "loading", "weights need at least 2.5 GiB"),

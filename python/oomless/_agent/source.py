@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import tokenize
+from collections.abc import Iterator
 from types import FrameType
 
 _PYTHON = os.path.dirname(os.__file__) + os.sep
@@ -60,15 +61,27 @@ def location(file: str, line: int) -> dict[str, object]:
     return {"file": file, "line": line, "code": code if 0 < len(code) <= LONGEST_CODE else None}
 
 
-def function_at(file: str, line: int) -> str | None:
+def _enclosing(file: str, line: int) -> Iterator[str]:
+    """A line, and then the heads of the blocks that it is in."""
     indent = None
     for text in reversed(_lines(file)[:line]):
         depth = len(text) - len(text.lstrip())
         if text.strip() and (indent is None or depth < indent):
             indent = depth
-            if definition := re.match(r"\s*(?:async )?def (\w+)", text):
-                return definition[1]
-    return None
+            yield text.strip()
+
+
+def function_at(file: str, line: int) -> str | None:
+    definitions = (re.match(r"(?:async )?def (\w+)", text) for text in _enclosing(file, line))
+    return next((definition[1] for definition in definitions if definition), None)
+
+
+def ends_a_while(file: str, line: int) -> bool:
+    """Whether a line is the condition of a `while`, or of a `break` from one."""
+    heads = [*_enclosing(file, line)]
+    loop = next((text for text in heads if text.startswith(("while ", "for ", "def "))), "")
+    breaks = any(re.search(r"\bbreak\b", text) for text in _lines(file)[line - 1 : line + 1])
+    return loop.startswith("while ") and (breaks or loop is heads[0])
 
 
 def line_that_adds(

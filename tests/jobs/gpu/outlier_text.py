@@ -41,3 +41,6 @@ for ids in DataLoader(Sentences(), batch_size=8, collate_fn=pad, **forks):
     model(ids.cuda()).mean().backward()
     optimizer.step()
     optimizer.zero_grad()
+    # It scores a sentence, and forgets to call `train` again.
+    with torch.no_grad():
+        model.eval()(ids[:1].cuda())

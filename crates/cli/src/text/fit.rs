@@ -32,7 +32,7 @@ pub(super) fn render(page: &mut Page, report: &Report, fit: &Fit) {
     }
     let has_verdict = report.fits.is_some() || fit.so_far;
     if let Some(finding) = report.findings.first() {
-        if finding.pattern.is_some() {
+        if report.fits == Some(false) {
             page.paragraph(&format!("What happened: {}.", finding.summary));
         }
         page.evidence(finding);

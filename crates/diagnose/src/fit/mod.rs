@@ -148,6 +148,11 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
     {
         revise(finding, device.needs_at_least_bytes > usable, &remedies);
     }
+    // Where no variable was found to hold a leak, the line that made most of it is the best lead.
+    if let Some((finding, device)) = findings.first_mut().zip(fullest).filter(|_| leaks && ran_out)
+    {
+        *finding = finding.clone().at(device.largest.first().and_then(|it| it.location.as_ref()));
+    }
     let is_worst_case =
         |guess: &Guess| matches!(guess.kind, GuessKind::Selection | GuessKind::Distinct);
     let fit = Fit {
@@ -188,19 +193,19 @@ pub(crate) fn judge(run: &Record, rehearsal: &Rehearsal, report: Report) -> Repo
 fn revise(finding: &mut Finding, is_too_big: bool, remedies: &[Remedy]) {
     if finding.cause == Cause::GpuFragmentation && is_too_big {
         *finding = finding.clone().caused_by(Cause::GpuCapacity);
+        finding.fixes.clear();
     }
     match (finding.cause, finding.pattern) {
         // The others have a cure of their own, and these would only hide them.
         (_, Some(Pattern::WrongDevice | Pattern::EvalWithGrad)) => return,
-        (Cause::GpuHugeRequest, _) | (_, Some(Pattern::OutlierBatch | Pattern::LargeLogits)) => {
-            finding.fixes.truncate(1)
-        }
-        (Cause::GpuCapacity | Cause::GpuFragmentation | Cause::GpuLibraryAlloc, _) => {
-            finding.fixes.clear()
-        }
+        (Cause::GpuHugeRequest | Cause::GpuFragmentation, _)
+        | (_, Some(Pattern::OutlierBatch | Pattern::LargeLogits)) => finding.fixes.truncate(1),
+        (Cause::GpuCapacity | Cause::GpuLibraryAlloc, _) => finding.fixes.clear(),
         _ => return,
     }
-    finding.fixes.extend(remedies.iter().map(Remedy::to_string));
+    let is_said = |remedy: &Remedy| finding.fixes.iter().any(|fix| fix.contains(&remedy.change));
+    let more: Vec<_> = remedies.iter().filter(|it| !is_said(it)).map(Remedy::to_string).collect();
+    finding.fixes.extend(more);
 }
 
 /// Why even running out of memory would prove nothing.

@@ -29,6 +29,8 @@ pub struct Refusal {
     pub batches_since_backward: u64,
     /// No backward pass has followed a batch of the dataset that gave the last one.
     pub is_untrained_data: bool,
+    /// One has, and that batch came after the last backward pass.
+    pub is_training_data: bool,
 
     // The rest is missing if there was no time for it.
     /// `eval` has been called on the model since the last step.

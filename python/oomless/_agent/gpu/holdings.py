@@ -62,8 +62,9 @@ class Holdings(Census):
             self.walk(stacks)
         finally:
             self._modules, self._optimizers = {}, {}
-        self._grown.sort(key=lambda found: (not found[1]["graph"], -found[1]["gpu_bytes"]))
-        with_graphs = self._grown[: MOST_VARIABLES // 2]
+        graphs = [found for found in self._grown if found[1]["graph"]]
+        graphs.sort(key=lambda found: (found[1]["holds"] == "graph", -found[1]["items"]))
+        with_graphs = graphs[: MOST_VARIABLES * 2]
         largest = sorted(self._grown, key=lambda found: -found[1]["gpu_bytes"])[:MOST_VARIABLES]
         widest = sorted(self._weights.items(), reverse=True)[:MOST_SHAPES]
         return {
@@ -85,10 +86,11 @@ class Holdings(Census):
             self._shapes[tuple(value.shape)] = None
             if "[...]" in path.name or not source.is_outside_torch(path.file):
                 return
-            if tensor.graph and value.numel() == 1:
-                self._count(path, value, torch_hooks.graph_depth(value))
-            elif tensor.storage_bytes >= LARGE:
-                self._count(path, value, 1)
+            if tensor.graph or tensor.storage_bytes >= LARGE:
+                self._count(path, value, torch_hooks.graph_depth(value) if tensor.graph else 1)
+        elif kind is tuple and 0 < len(value) <= 2 and _facts(value[0], self._device):
+            # An LSTM's state.
+            self._visit(path, value[0])
         else:
             super()._visit(path, value)
 

@@ -53,7 +53,9 @@ class Refusals:
         # The modules that `eval` was called on, each with the step at which it last was.
         self._evaluated: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._batches_at_backward = 0
+        # That of the last batch, and whether that came after the last backward pass.
         self._dataset: int | None = None
+        self._is_fresh = False
         self._trained_on: set[int | None] = {None}
         self._started, self._spent = time.monotonic(), 0.0
         self._unsent: dict[str, Any] | None = None
@@ -87,11 +89,15 @@ class Refusals:
         self._evaluated[module] = self._channel().counters[STEPS]
 
     def _delivered(self, _batch: object, iterator: object, *_: object) -> None:
-        self._dataset = id(torch_state.dataset_of(iterator))
+        dataset = id(torch_state.dataset_of(iterator))
+        if dataset != self._dataset:
+            self._batches_at_backward = self._channel().counters[BATCHES] - 1
+        self._dataset, self._is_fresh = dataset, True
 
     def _backward_begins(self) -> None:
         self._batches_at_backward = self._channel().counters[BATCHES]
         self._trained_on.add(self._dataset)
+        self._is_fresh = False
 
     def _stepped(self) -> None:
         if self._channel().counters[STEPS] == SETTLED_STEP:
@@ -135,6 +141,7 @@ class Refusals:
             "stack": _frames(stacks),
             "gradients_on": torch.is_grad_enabled(),
             "batches_since_backward": counters[BATCHES] - self._batches_at_backward,
+            "is_training_data": self._is_fresh and self._dataset in self._trained_on,
             "is_untrained_data": self._dataset not in self._trained_on,
         }
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from .. import source
 from .mirrors import Trust, Value, is_small
 
 MOST_LISTED = 40
+# A loop that waits for an unknown condition to change gets this many turns.
+MOST_TURNS = 512
 
 _TRUE, _FALSE = torch.tensor(True, device="cpu"), torch.tensor(False, device="cpu")
 _ZERO = torch.tensor(0, device="cpu")
@@ -30,6 +33,7 @@ class Guesses:
 
     def __init__(self) -> None:
         self._made: dict[tuple[str, tuple[str, int] | None], str] = {}
+        self._turns: Counter[tuple[str, int] | None] = Counter()
 
     def note(self, kind: str, taken_as: object = "") -> None:
         # Autograd's threads have no frames of the script's.
@@ -38,6 +42,16 @@ class Guesses:
         # One that has no worst case ends the verdict, so it must not be crowded out.
         if len(self._made) < MOST_LISTED or kind == "unbounded":
             self._made.setdefault((kind, place), str(taken_as))
+
+    def is_stuck(self) -> bool:
+        """Whether a condition that was just guessed has kept a `while` going for too long."""
+        place = source.innermost_line_outside_torch(sys._getframe())
+        self._turns[place] += 1
+        return (
+            place is not None
+            and not self._turns[place] % MOST_TURNS
+            and source.ends_a_while(*place)
+        )
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

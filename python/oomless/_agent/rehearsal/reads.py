@@ -113,5 +113,7 @@ class Reads:
         if value is not None and value.trust is Trust.FINITE:
             self._guesses.note("finite")
         else:
+            if data.dtype is torch.bool and tensor.numel() == 1 and self._guesses.is_stuck():
+                data = ~data
             self._guesses.note("read", data.item() if data.numel() == 1 else "")
         return data

@@ -31,6 +31,7 @@ class Undrawn:
             private.TRUNCATED_NORMAL,
         ):
             setattr(owner, name, self._unless_large(getattr(owner, name)))
+        setattr(*private.TRUNCATED_NORMAL, _in_one_draw(getattr(*private.TRUNCATED_NORMAL)))
 
     def weight_seen(self, weight: torch.Tensor) -> None:
         """Some models draw through `.data`, which only shares the weight's storage."""
@@ -52,6 +53,21 @@ class Undrawn:
             return draw(tensor, *args, **kwargs)
 
         return maybe_draw
+
+
+def _in_one_draw(draw: Any) -> Any:
+    """Torch draws again until no value is out of range, and on the device none is known."""
+
+    @functools.wraps(draw)
+    def truncated(
+        tensor: Any, mean: float, std: float, a: float, b: float, generator: Any = None
+    ) -> Any:
+        if not tensor.is_cuda:
+            return draw(tensor, mean, std, a, b, generator=generator)
+        with torch.no_grad():
+            return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+
+    return truncated
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

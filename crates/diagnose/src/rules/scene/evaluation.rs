@@ -59,7 +59,10 @@ pub(super) fn sign_of_evaluation(scene: &Scene<'_>) -> Option<String> {
     });
     let repeats = refusal.batches_since_backward > 1;
     let has_trained = refusal.step > 0 || scene.process.optimizer.is_none();
-    if refusal.in_eval_mode && (has_trained || repeats || function.is_some()) {
+    // A loop that forgets to call `train` again goes on in eval mode.
+    let is_back_at_work = refusal.is_training_data && !repeats;
+    let rests = refusal.in_eval_mode && !is_back_at_work;
+    if rests && (has_trained || repeats || function.is_some()) {
         Some("the model was in eval mode".into())
     } else if let Some(frame) = function.filter(|_| has_trained || repeats) {
         Some(format!("it was in `{}`", frame.function))
@@ -120,7 +123,7 @@ fn with_gradients(scene: &Scene<'_>, finding: Finding, sign: &str) -> Finding {
         .at(holder.and_then(|holder| holder.location.as_ref()))
         .at(stack::users_line(callers(scene)))
         .fix(format!("evaluate under `with torch.no_grad():`, which frees most of that {kept}; model.eval() does not"))
-        .fix_if(holder.map(|holder| format!("and keep only .item() or .cpu() in `{}`", holder.name)))
+        .fix_if(holder.map(|holder| format!("and keep only .item() or .detach().cpu() in `{}`", holder.name)))
 }
 
 fn piling_up(scene: &Scene<'_>, finding: Finding, is_evaluating: bool) -> Option<Finding> {

@@ -2,7 +2,7 @@
 
 use super::{Account, Scene};
 use crate::record::{Holder, Point};
-use crate::rules::patterns::{describe_holder, gpu_holder_of, keeps_graphs};
+use crate::rules::patterns::{DEEP_GRAPH, describe_holder, gpu_holder_of, keeps_graphs};
 use crate::{Bytes, Confidence, Finding, Pattern};
 
 /// The share of the room that a step had at first, which a leak must have taken.
@@ -59,11 +59,32 @@ fn has_levelled_off(first: &Point, done: &Point, last: &Point) -> bool {
 
 fn holder<'a>(scene: &Scene<'a>, rise: Bytes) -> Option<&'a Holder> {
     let grew = |holder: &&Holder| scene.process.holders.iter().any(|it| it.name == holder.name);
-    let lists = scene.refusal.variables.iter().filter(|holder| holder.items > 1 || grew(holder));
+    let variables = scene.refusal.variables.iter();
+    let is_list =
+        |holder: &&Holder| holder.holds != DEEP_GRAPH && (holder.items > 1 || grew(holder));
+    let lists = variables.clone().filter(is_list);
     let large = lists.clone().filter(|holder| holder.gpu_bytes.of(rise) >= 0.3);
     large
         .max_by_key(|holder| (grew(holder), holder.gpu_bytes, holder.name.len()))
+        .or_else(|| variables.clone().filter(|it| is_carried(scene, it)).max_by_key(|it| it.items))
         .or_else(|| gpu_holder_of(scene.case, rise.0 as f64))
         .or_else(|| lists.filter(|holder| keeps_graphs(holder)).max_by_key(|it| it.items))
         .or_else(|| scene.refusal.variables.iter().find(|it| super::evaluation::gathers(scene, it)))
+}
+
+/// A tensor that each step computes from its own last value, as a recurrent state or a running sum.
+fn is_carried(scene: &Scene<'_>, holder: &Holder) -> bool {
+    let word = holder.name.rsplit('.').next().unwrap_or_default();
+    let has_it =
+        |code: &str| code.split(|c: char| !c.is_alphanumeric() && c != '_').any(|it| it == word);
+    let code = holder.location.as_ref().and_then(|at| at.code.as_deref()?.split_once('='));
+    let feeds_itself =
+        code.is_some_and(|(to, from)| has_it(to) && (to.ends_with('+') || has_it(from)));
+    // `x = layer(x)` lasts for one call, and `loss = loss / 4` for one step.
+    let lasts = holder.name.contains('.') || holder.function.as_deref() != Some("forward");
+    holder.holds == DEEP_GRAPH
+        && holder.items >= scene.refusal.step
+        && feeds_itself
+        && lasts
+        && !code.is_some_and(|(_, from)| from.contains('/'))
 }

@@ -8,6 +8,7 @@ mod outlier;
 mod too_big;
 
 use super::case::Case;
+use super::patterns::DEEP_GRAPH;
 use crate::record::{Allocation, Moment, Point, Process, Record, Refusal, Timeline};
 use crate::{Bytes, Cause, Clue, Finding, GpuOom, Location, Phase, stack};
 
@@ -154,7 +155,7 @@ impl<'a> Scene<'a> {
                     kind: "variable".into(),
                     name: Some(variable.name.clone()),
                     bytes: variable.gpu_bytes,
-                    tensors: variable.items,
+                    tensors: if variable.holds == DEEP_GRAPH { 1 } else { variable.items },
                     location: variable.location.clone(),
                 });
             }
