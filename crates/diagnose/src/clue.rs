@@ -39,7 +39,7 @@ impl Phase {
     /// It reads on from what happened.
     pub fn when(self) -> &'static str {
         match self {
-            Self::Loading => "while loading the model",
+            Self::Loading => "while loading",
             Self::Forward => "in the forward pass",
             Self::Loss => "in the loss",
             Self::Backward => "in the backward pass",

@@ -32,7 +32,7 @@ pub(super) fn all(
     );
     let unused = rehearsal.gpus as usize - fit.devices.len().min(rehearsal.gpus as usize);
     note(
-        unused > 0 && !fit.devices.is_empty(),
+        unused > 0 && !fit.devices.is_empty() && measured.reports().count() < 2,
         &format!(
             "It used only {} of the {} GPUs. A DDP or FSDP script needs its launcher in the command.",
             fit.devices.len(),

@@ -11,7 +11,7 @@ pub use remedies::Remedy;
 
 use crate::cards::has_kernels;
 use crate::record::{DeviceUse, Guess, GuessKind, Process, Record, Rehearsal, Rehearsed};
-use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Pattern, Report, explain_run};
+use crate::{Bytes, Card, Cause, Finding, GpuPeaks, Pattern, Phase, Report, explain_run};
 
 /// A smaller rise in memory between steps is only a list of losses.
 const LEAST_LEAK: Bytes = Bytes::mib(1);
@@ -198,6 +198,8 @@ fn revise(finding: &mut Finding, is_too_big: bool, remedies: &[Remedy]) {
     match (finding.cause, finding.pattern) {
         // The others have a cure of their own, and these would only hide them.
         (_, Some(Pattern::WrongDevice | Pattern::EvalWithGrad)) => return,
+        // Nothing that shrinks a step helps before the first.
+        _ if finding.phase == Some(Phase::Loading) && finding.pattern.is_some() => return,
         (Cause::GpuHugeRequest | Cause::GpuFragmentation, _)
         | (_, Some(Pattern::OutlierBatch | Pattern::LargeLogits)) => finding.fixes.truncate(1),
         (Cause::GpuCapacity | Cause::GpuLibraryAlloc, _) => finding.fixes.clear(),
