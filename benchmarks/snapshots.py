@@ -59,9 +59,7 @@ def main() -> None:
                 best(sys.executable, "-c", UNPICKLE, path),
             )
             size = path.stat().st_size / 2**20
-            print(
-                f"{size:6.1f} MiB: explain {ours:.3f} s, unpickling alone {theirs:.3f} s"
-            )
+            print(f"{size:6.1f} MiB: explain {ours:.3f} s, unpickling alone {theirs:.3f} s")
 
 
 if __name__ == "__main__":

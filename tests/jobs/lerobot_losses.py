@@ -11,9 +11,8 @@ from pathlib import Path
 import accelerate
 import torchvision
 from lerobot.scripts import lerobot_train as program
-from torch import nn
-
 from oomless.lerobot import launch
+from torch import nn
 
 runs, losses, update = json.loads(sys.argv[1]), {}, program.update_policy
 # It would end the process group, which the next run needs.

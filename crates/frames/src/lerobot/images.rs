@@ -57,7 +57,9 @@ impl Images {
                 if each == row {
                     wanted = Some(image.data().to_vec());
                 }
-                if !locked(&self.copies).contains_key(&(camera, each)) {
+                // Readers of other copies must not wait for the disk.
+                let is_copied = locked(&self.copies).contains_key(&(camera, each));
+                if !is_copied {
                     scratch = scratch.filter(|scratch| scratch.write(*end, image.data()).is_ok());
                     if scratch.is_some() {
                         locked(&self.copies).insert((camera, each), *end..*end + image.len());
