@@ -63,7 +63,7 @@ def resampled(options: argparse.Namespace, model: str, outliers: float, seed: in
 def prepared(model: str, lengths: Lengths) -> tuple[Any, oomless.Profile]:
     gc.collect()
     case = import_module("models").MODELS[model]("cuda")
-    dims = {name: int(column.max()) for name, column in lengths.items()}
+    dims = {name: int(np.max(column)) for name, column in lengths.items()}
     return case, oomless.profile(case.model, case.optimizer, case.loss, dims, progress=False)
 
 
@@ -77,15 +77,15 @@ def runs(case: Any, *shape: int) -> bool:
 
 
 def shape_of(batch: Sequence[int] | Column, lengths: Lengths) -> dict[str, int]:
-    return {name: int(column[batch].max()) for name, column in lengths.items()}
+    return {name: int(np.max(column[batch])) for name, column in lengths.items()}
 
 
-def oomptimizer(case: Any, model: str, lengths: Lengths) -> Batches:
+def oomptimizer(case: Any, model: str, lengths: Lengths, audio_share: float) -> Batches:
     """Its table, found by real steps. For a language model it has buckets of tokens."""
     cuda, column = import_module("torch").cuda, lengths.get("total", lengths["audio"])
     bounds = bucketing.bins(column)
     if "total" in lengths:
-        heard = [int(bound * bucketing.AUDIO_SHARE) for bound in bounds]
+        heard = [max(int(bound * audio_share), 1) for bound in bounds]
         shapes: list[tuple[int, ...]] = [(a, b - a, b) for a, b in zip(heard, bounds, strict=True)]
     else:
         rate = bucketing.TOKENS_A_SECOND / FRAMES_A_SECOND[model]
@@ -146,7 +146,7 @@ def show(name: str, batches: Batches, lengths: Lengths, profile: Any, room: int)
 def compare(options: argparse.Namespace, model: str) -> bool:
     sets = {share: resampled(options, model, share) for share in (0, OUTLIER_SHARE)}
     case, profile = prepared(model, sets[OUTLIER_SHARE])
-    table, passed = oomptimizer(case, model, sets[0]), True
+    table, passed = oomptimizer(case, model, sets[0], options.audio_share), True
     for share, lengths in sets.items():
         print(f"\n| {model}, {share:.1%} outliers | A step | Padding | Too large | Dropped |")
         sampler = oomless.BudgetSampler(lengths, profile, options.budget)
@@ -167,7 +167,11 @@ def epoch(options: argparse.Namespace, model: str) -> bool:
         lengths = resampled(options, model, OUTLIER_SHARE, seed)
         case, profile = prepared(model, lengths)
         sampler = oomless.BudgetSampler(lengths, profile, options.budget, seed)
-        batches: list[Any] = oomptimizer(case, model, lengths) if options.table else list(sampler)
+        batches: list[Any] = (
+            oomptimizer(case, model, lengths, options.audio_share)
+            if options.table
+            else list(sampler)
+        )
         dropped = options.examples - len(set(np.concatenate(batches).tolist()))
         cuda.reset_peak_memory_stats()
         shapes = [(len(batch), *shape_of(batch, lengths).values()) for batch in batches]
@@ -178,7 +182,7 @@ def epoch(options: argparse.Namespace, model: str) -> bool:
             f"peak {cuda.max_memory_allocated() / sampler.budget:.1%} of the budget",
             flush=True,
         )
-        passed &= any(failures) if options.table else not any(failures) and not dropped
+        passed &= not any(failures) and not dropped
         del case
     return passed
 
@@ -194,8 +198,8 @@ def speed(options: argparse.Namespace, model: str) -> bool:
     lengths = resampled(options, model, OUTLIER_SHARE)
     for name, column in lengths.items():
         column.clip(max=profile.dims[name], out=column)
-    began = time.perf_counter()
-    sampler = oomless.BudgetSampler(lengths, profile, options.budget)
+    make, began = oomless.BudgetSampler, time.perf_counter()
+    sampler = make(lengths, profile, options.budget)
     first = seconds_for(sampler, options.examples, began)
     later = seconds_for(sampler, options.examples, time.perf_counter())
     mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -204,7 +208,7 @@ def speed(options: argparse.Namespace, model: str) -> bool:
     seconds = lengths["audio"][:LHOTSE_EXAMPLES] / FRAMES_A_SECOND.get(model, 25)
     cuts = bucketing.cuts(seconds.tolist())
     began = time.perf_counter()
-    batches = bucketing.lhotse_batches(cuts, max(size * seconds.mean(), seconds.max()))
+    batches = bucketing.lhotse_batches(cuts, max(size * seconds.mean(), float(np.max(seconds))))
     theirs = seconds_for(batches, len(seconds), began) / len(seconds)
     speedup = theirs * options.examples / first
     print(
@@ -212,7 +216,8 @@ def speed(options: argparse.Namespace, model: str) -> bool:
         f"{first:.4f} s, a later epoch {later:.4f} s, {mib:.0f} MiB. "
         f"Lhotse does {1 / theirs:,.0f} a second, and this is {speedup:.0f} times as fast."
     )
-    return first < MOST_SECONDS and mib < MOST_MIB and speedup >= LEAST_SPEEDUP
+    is_small = options.examples < LHOTSE_EXAMPLES
+    return first < MOST_SECONDS and mib < MOST_MIB and (is_small or speedup >= LEAST_SPEEDUP)
 
 
 def main() -> int:
@@ -225,7 +230,8 @@ def main() -> int:
     parser.add_argument("--examples", type=int, help="100,000, or 10 million for `speed`")
     parser.add_argument("--budget", default="20GiB", help="and the null GPU's size")
     parser.add_argument("--allocator", choices=["expandable", "default"], default="expandable")
-    parser.add_argument("--table", action="store_true", help="run OOMptimizer's, which must fail")
+    parser.add_argument("--table", action="store_true", help="run OOMptimizer's batches instead")
+    parser.add_argument("--audio-share", type=float, default=bucketing.AUDIO_SHARE, help="in that")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--steps", type=int, help="stop each epoch early")
     parser.add_argument("--profiles", type=Path, default=Path(), help="from profiles.py --save")

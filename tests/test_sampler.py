@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import os
 import pickle
 import sys
 from itertools import chain, islice
@@ -72,6 +73,17 @@ def test_batches_differ_from_epoch_to_epoch_and_show_no_trend(text):
     longest = [[shape(batch, lengths)["audio"] for batch in batches] for batches in passes]
     assert abs(np.mean([np.corrcoef(range(len(each)), each)[0, 1] for each in longest])) < 0.1
     assert epochs(2, lengths=lengths) == passes[:2] != epochs(2, lengths=lengths, seed=1)
+
+
+def test_the_number_of_cores_changes_nothing():
+    lengths, cores = speech(530_000), os.sched_getaffinity(0)
+    batches = list(make(lengths, "1GiB"))
+    assert np.array_equal(np.sort(np.concatenate(batches)), np.arange(530_000))
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert list(make(lengths, "1GiB")) == batches
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def test_lists_arrays_and_tensors_give_the_same_batches():

@@ -5,6 +5,7 @@ import warnings
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import product
 from typing import Any, Generic, Literal, TypeVar
 
@@ -137,6 +138,7 @@ class Sampler(ABC, Generic[T]):
 
         lengths = self._whole.lengths if self._whole else None
 
+        @cache
         def live(budget: int) -> int:
             if self._headroom is not None:
                 return int(budget * (1 - self._headroom))

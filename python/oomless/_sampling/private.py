@@ -10,7 +10,7 @@ def allocator_settings() -> dict[str, Any]:
     """What the allocator runs with, which the environment does not always say."""
     import torch
 
-    return dict(torch.cuda.memory._snapshot()["allocator_settings"])  # type: ignore[no-untyped-call]
+    return dict(torch.cuda.memory._snapshot()["allocator_settings"])  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def delivery_counter(caller: FrameType | None) -> Callable[[], int] | None:

@@ -138,7 +138,7 @@ class BudgetCutSampler(Sampler[CutSet]):
 
     def _check(self, windows: Iterable[list[_Row]]) -> None:
         """Reports the outliers that have not been reported before."""
-        known, found = set(self.outliers), {}
+        known, found = set(self.outliers), dict[str, str]()
         for rows in windows:
             indices, faults = self._lengths(rows).outliers(self.profile, self.live_bytes, len(rows))
             found.update(zip((rows[index].cut.id for index in indices), faults, strict=True))

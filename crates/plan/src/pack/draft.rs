@@ -1,6 +1,9 @@
 //! One packing of the examples, before it is dealt out to ranks.
 
 use std::collections::BinaryHeap;
+use std::iter::once;
+use std::sync::Mutex;
+use std::thread;
 
 use super::cut::Cutter;
 use super::epoch::{Epoch, Span};
@@ -10,6 +13,7 @@ use super::shape::{Example, Limit, Shape, padded};
 
 /// Examples are cut in random groups of about this many, which bounds the working memory.
 const GROUP: usize = 1 << 19;
+const THREADS: usize = 8;
 /// The last batches are made even to within this share of the limit.
 const EVENNESS: u64 = 1024;
 
@@ -30,24 +34,19 @@ impl<'a> Draft<'a> {
         mut random: Random,
     ) -> Self {
         let (mut indices, ends) = grouped(columns[0].len(), outliers, random.fork());
-        let mut cutter = Cutter::new(limit, random.fork());
-        let (mut examples, mut batches, mut done) = (Vec::new(), Vec::new(), 0);
-        for end in ends {
-            examples.clear();
-            examples.extend(indices[done..end].iter().map(|&index| Example::read(columns, index)));
-            let full = cutter.cut(&mut examples);
-            for (slot, example) in indices[done..].iter_mut().zip(&examples) {
-                *slot = example.index;
-            }
-            if end == indices.len() && full < examples.len() {
-                let rest = &examples[full..];
-                cutter.batches.push((rest.len(), padded(Shape::default(), rest)));
-            }
-            for (count, shape) in cutter.batches.drain(..) {
-                batches.push(Span::new(limit, done, count, shape));
-                done += count;
-            }
+        let starts: Vec<_> = once(0).chain(ends).collect();
+        let cuts = cut_groups(limit, columns, &mut indices, &starts, &mut random);
+        let (mut batches, mut rest, mut done) = (Vec::new(), Vec::new(), 0);
+        for (cut, bounds) in cuts.into_iter().zip(starts.windows(2)) {
+            let end = bounds[0] + cut.iter().map(|span| span.count as usize).sum::<usize>();
+            rest.extend_from_slice(&indices[end..bounds[1]]);
+            indices.copy_within(bounds[0]..end, done);
+            batches.extend(cut.into_iter().map(|span| span.moved(done)));
+            done += end - bounds[0];
         }
+        let (cut, last) = cut_group(limit, columns, &mut rest, random.fork());
+        batches.extend(cut.into_iter().chain(last).map(|span| span.moved(done)));
+        indices[done..].copy_from_slice(&rest);
         Self { limit, columns, indices, batches }
     }
 
@@ -72,7 +71,7 @@ impl<'a> Draft<'a> {
         let examples: Vec<_> = self.indices[start..].iter().map(read).collect();
         self.batches.truncate(total - pieces);
         let even = even_pieces(self.limit, &examples, pieces);
-        self.batches.extend(even.map(|span| Span { start: span.start + start as u32, ..span }));
+        self.batches.extend(even.map(|span| span.moved(start)));
     }
 
     /// Gives each of `outliers` a batch of its own.
@@ -94,6 +93,60 @@ impl<'a> Draft<'a> {
     pub fn deal(self, ranks: usize, random: Random) -> Epoch {
         Epoch::deal(self.indices, self.batches, self.limit, ranks, random)
     }
+}
+
+/// Orders `indices` into full batches, and a last one that need not be.
+fn cut_group(
+    limit: Limit,
+    columns: &[Vec<u32>],
+    indices: &mut [u32],
+    random: Random,
+) -> (Vec<Span>, Option<Span>) {
+    let mut examples: Vec<_> = indices.iter().map(|&index| Example::read(columns, index)).collect();
+    let mut cutter = Cutter::new(limit, random);
+    let full = cutter.cut(&mut examples);
+    indices.iter_mut().zip(&examples).for_each(|(slot, example)| *slot = example.index);
+    let mut done = 0;
+    let mut span = |(count, shape)| {
+        done += count;
+        Span::new(limit, done - count, count, shape)
+    };
+    let (batches, rest) = (cutter.batches.into_iter().map(&mut span).collect(), &examples[full..]);
+    (batches, (!rest.is_empty()).then(|| span((rest.len(), padded(Shape::default(), rest)))))
+}
+
+/// Each group's full batches. The threads end with the call, since a pool would not survive a fork.
+fn cut_groups(
+    limit: Limit,
+    columns: &[Vec<u32>],
+    mut indices: &mut [u32],
+    starts: &[usize],
+    random: &mut Random,
+) -> Vec<Vec<Span>> {
+    let mut cuts = vec![Vec::new(); starts.len() - 1];
+    let helpers = match cuts.len() {
+        0 | 1 => 0,
+        groups => {
+            thread::available_parallelism().map_or(1, usize::from).min(groups).min(THREADS) - 1
+        }
+    };
+    let jobs = Mutex::new(starts.windows(2).zip(&mut cuts).map(|(bounds, cut)| {
+        let group =
+            indices.split_off_mut(..bounds[1] - bounds[0]).expect("groups fill the indices");
+        (group, random.fork(), cut)
+    }));
+    let next = || jobs.lock().ok()?.next();
+    let work = || {
+        while let Some((group, random, cut)) = next() {
+            *cut = cut_group(limit, columns, group, random).0;
+        }
+    };
+    thread::scope(|scope| {
+        // If a thread cannot start, this one does its share.
+        (0..helpers).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+        work();
+    });
+    cuts
 }
 
 /// The indices below `count`, without the `outliers`, in random groups, and where each group ends.

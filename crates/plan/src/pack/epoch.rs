@@ -20,6 +20,10 @@ impl Span {
         Self { start: start as u32, count: count as u32, shape, peak: limit.peak(count, shape) }
     }
 
+    pub fn moved(self, by: usize) -> Self {
+        Self { start: self.start + by as u32, ..self }
+    }
+
     pub fn of<'a>(&self, indices: &'a [u32]) -> &'a [u32] {
         &indices[self.start as usize..][..self.count as usize]
     }
