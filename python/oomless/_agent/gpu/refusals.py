@@ -8,7 +8,7 @@ import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -59,6 +59,7 @@ class Refusals:
         self._trained_on: set[int | None] = {None}
         self._started, self._spent = time.monotonic(), 0.0
         self._unsent: dict[str, Any] | None = None
+        self._is_profiling = False
 
     def start(self, hooks: torch_hooks.Hooks) -> None:
         self._placement.start()
@@ -68,11 +69,24 @@ class Refusals:
         torch_hooks.after(torch.nn.Module, "eval", self._eval_called)
         torch_hooks.after(torch.optim.Optimizer, "__init__", self._optimizer_made)
         torch_hooks.when_cuda_starts(self._cuda_started)
+        torch_hooks.while_profiling(self._aside)
 
     def finish(self) -> None:
         """A job that was refused many times may die of one that there was no time for."""
         if self._unsent is not None:
             self._send(self._unsent)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """`oomless.profile` goes on if a probe does not fit. Only one that it dies of counts."""
+        self._is_profiling, unsent = True, self._unsent
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            unsent = self._unsent
+            raise
+        finally:
+            self._is_profiling, self._unsent = False, unsent
 
     def _cuda_started(self) -> None:
         # An allocator of the job's own takes no observer.
@@ -121,7 +135,8 @@ class Refusals:
             refusal = self._outline(device, stacks)
             refusal |= {"requested": requested, "capacity": capacity, "free": free}
             self._unsent = refusal
-            if self._spent < FREE_SECONDS + (began - self._started) / PACE:
+            has_time = self._spent < FREE_SECONDS + (began - self._started) / PACE
+            if has_time and not self._is_profiling:
                 with contextlib.suppress(Exception):
                     refusal |= self._details(device, stacks)
                 self._send(refusal)
