@@ -112,22 +112,22 @@ def _alone(step: Step, profiler: Profiler, tracer: Tracer, display: _Display) ->
             return error
         return None
 
-    refusal = None
     while shape := profiler.shape():
         batch, lengths, words = shape
         display.step(profiler, words)
         if (error := attempt(batch, lengths)) is None:
             continue
         is_memory = isinstance(error, torch.OutOfMemoryError) or CPU_OUT_OF_MEMORY in str(error)
-        if not is_memory:
-            # An error that does not come again has nothing to do with the shape.
-            if attempt(batch, lengths) is None:
-                raise error
-            error = refusal = refusal or error
+        # An error that does not come again has nothing to do with the shape.
+        if not is_memory and attempt(batch, lengths) is None:
+            raise error
         if not profiler.failed(is_memory):
             hint = "" if is_memory else ". If the model takes only some lengths, give dims a range"
             display.say(f"gave up profiling at {words}{hint}")
             raise error
+        # Even cleared frames hold tensors, through closures. They would count in the next floor.
+        del error
+        step.release()
 
 
 def _together(step: Step, profiler: Profiler, tracer: Tracer, display: _Display) -> None:
