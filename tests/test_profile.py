@@ -83,23 +83,31 @@ RANKS = """
 """
 
 
-def errors_on(device):
-    command = [sys.executable, JOBS / "profiles.py", device, *PREDICTED]
+def check_on(device, *names, **variables):
+    command = [sys.executable, JOBS / "profiles.py", device, *names]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
     if device == "cpu":
-        process = call(*command, *ON_THE_CPU, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        process = call(*command, env=env)
     else:
-        process = fit(*command, *ON_A_GPU, gpu="24GiB", options=["--steps", "9999"]).process
+        process = fit(*command, gpu="24GiB", options=["--steps", "9999"], env=env).process
     assert process.stdout, process.stderr
-    return json.loads(process.stdout)
+    errors = [error for error in json.loads(process.stdout).values() if error]
+    assert not errors, "\n".join(errors)
 
 
 def test_on_the_cpu_peaks_are_predicted_and_nothing_is_changed():
-    assert not any(errors := errors_on("cpu").values()), "\n".join(filter(None, errors))
+    check_on("cpu", *PREDICTED, *ON_THE_CPU)
 
 
 @pytest.mark.rehearsal
 def test_on_a_gpu_peaks_are_predicted_even_if_probes_do_not_fit():
-    assert not any(errors := errors_on("cuda").values()), "\n".join(filter(None, errors))
+    check_on("cuda", *PREDICTED, *ON_A_GPU)
+
+
+@pytest.mark.rehearsal
+def test_with_expandable_segments_nothing_is_allowed_for_whole_blocks():
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    check_on("cuda", "attention", **settings)
 
 
 @pytest.mark.rehearsal
@@ -111,6 +119,16 @@ def test_a_profile_changes_nothing_in_a_rehearsals_verdict_and_leaves_its_sandbo
         assert after.report[key] == without.report[key]
     assert after.report["fit"]["margin_bytes"] == without.report["fit"]["margin_bytes"]
     assert oomless.Profile.load("profile.json").made_for["device"] == "cuda"
+
+
+@pytest.mark.rehearsal
+def test_run_does_not_blame_a_later_failure_on_probes_that_did_not_fit():
+    # `fit` would start a command that failed again.
+    inner = "sh", "-c", 'oomless run --json - -- "$@" || true', "sh"
+    job = sys.executable, script(TRAINING + "    sys.exit(3)"), "cuda", "profile", "only"
+    report = json.loads(fit(*inner, *job, gpu="2GiB").process.stdout)
+    assert report["exit_code"] == 3
+    assert [finding["cause"] for finding in report["findings"]] == ["not-memory"]
 
 
 @pytest.mark.rehearsal

@@ -20,10 +20,9 @@ from torch.utils.checkpoint import checkpoint
 
 DEVICE = sys.argv[1]
 ON_GPU = DEVICE == "cuda"
-# On a GPU, tensors must be large enough for whole blocks to matter little.
+# On a GPU, tensors must be large enough to get whole blocks.
 WIDTH, MOST = (512, 400) if ON_GPU else (16, 24)
-# benchmarks/profiles.py holds real models to 2%. Workspaces and blocks weigh more in these.
-MEDIAN = 0.08 if ON_GPU else 0.02
+MEDIAN = 0.005
 
 
 def zeros(*shape):
@@ -63,7 +62,24 @@ def measured(model, optimizer, loss, *shape, keeps=False):
     return held + max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def compare(model, optimizer, loss, dims, *, median=MEDIAN, multiple=1, accumulate=False):
+def errors_of(profile, peak, batch, **lengths):
+    """The error at the step just measured, and the same with whole blocks left out on both sides.
+
+    The allowance for them is tens of MiB, which would hide a poor fit in models this small.
+    """
+    error = profile.peak(batch, **lengths) / peak - 1
+    if not ON_GPU or profile.made_for["expandable_segments"]:
+        return error, error
+    saved = json.loads(*profile.__getnewargs__())
+    for moment in saved["formula"]["moments"]:
+        del moment["blocks"]
+    figures = torch.cuda.memory_stats()
+    asked = figures["requested_bytes.all.peak"] - figures["requested_bytes.all.current"]
+    bare = oomless.Profile(json.dumps(saved)).peak(batch, **lengths)
+    return error, bare / (torch.cuda.memory_allocated() + asked) - 1
+
+
+def compare(model, optimizer, loss, dims, *, multiple=1, accumulate=False):
     """Returns the number of steps that the profile took."""
     calls = []
 
@@ -83,8 +99,9 @@ def compare(model, optimizer, loss, dims, *, median=MEDIAN, multiple=1, accumula
             parts = lengths["audio"], lengths["text"]
             lengths["total"] = min(dims["total"], chance.randint(max(parts), sum(parts)))
         peak = measured(model, optimizer, loss, batch, *lengths.values(), keeps=accumulate)
-        errors.append(profile.peak(batch, **lengths) / peak - 1)
-    assert min(errors) >= 0 and sorted(errors)[4] <= median, errors
+        errors.append(errors_of(profile, peak, batch, **lengths))
+    whole, bare = map(sorted, zip(*errors, strict=True))
+    assert whole[0] >= 0 and bare[4] <= MEDIAN, errors
     return len(calls)
 
 
@@ -262,8 +279,9 @@ def a_small_card():
     with contextlib.redirect_stderr(io.StringIO()) as stderr:
         profile = oomless.profile(model, optimizer, loss, {"text": 8_000_000})
     assert "one example of the largest lengths needs" in stderr.getvalue()
-    peak = measured(model, optimizer, loss, 99, 5000)
-    assert peak <= profile.peak(99, text=5000) <= 1.05 * peak, peak
+    # Reductions over such long probes take scratch space that follows no exact rule.
+    whole, bare = errors_of(profile, measured(model, optimizer, loss, 99, 5000), 99, text=5000)
+    assert whole >= 0 and bare <= 0.02, (whole, bare)
 
 
 def own_history():
