@@ -130,7 +130,7 @@ impl Request {
         let flag = |lengths: &[u32], key| !fits_alone(lengths) || dropped_by(key).is_some();
         let examples = manifests.read(&recipe, &flag)?;
 
-        let live = self.budget.live(profile);
+        let live = self.budget.live_for(profile, &examples.lengths);
         let capacity = Capacity { profile, live, most: settings.max_batch.unwrap_or(MAX_BATCH) };
         let misfits = pack::outliers(profile, &examples.lengths, live);
         let dims = standouts::dimensions(&examples, profile, &recipe.written);
@@ -264,8 +264,12 @@ fn outliers(
             !named.fits || standouts::is_far_out(dims, |dim| named.example.lengths[dim])
         })
         .collect();
-    named
-        .sort_by_cached_key(|named| (named.fits, Reverse(profile.peak(1, &named.example.lengths))));
+    // A long text on a short clip costs little alone, and pads a whole batch.
+    let percent_of_fence = |named: &Standout| {
+        let each = named.example.lengths.iter().zip(dims);
+        each.map(|(&length, dim)| u64::from(length) * 100 / u64::from(dim.fence.max(1))).max()
+    };
+    named.sort_by_cached_key(|named| (named.fits, Reverse(percent_of_fence(named))));
     (count, named)
 }
 
