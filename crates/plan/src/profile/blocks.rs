@@ -19,8 +19,6 @@ const SHARE_IN_A_SEGMENT: f64 = 0.06;
 const USUAL: f64 = 0.25;
 /// What one tensor may add by chance. It is several times the standard deviation.
 const SPREAD: f64 = 1.25 * SMALL;
-/// In a shared segment, only the last block can waste anything.
-const SPREAD_IN_A_SEGMENT: f64 = 0.9 * SMALL;
 
 /// Tensors of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,15 +40,13 @@ pub(super) fn most_waste(size: f64) -> f64 {
 pub(super) fn allowance(blocks: &[Blocks], values: &[f64]) -> f64 {
     let (mut tensors, mut most, mut squares) = (0.0, 0.0, 0.0);
     for Blocks { count, size } in blocks {
-        let (count, size) = (count.at(values), size.at(values));
-        let each = most_waste(size);
+        let (count, each) = (count.at(values), most_waste(size.at(values)));
         if each > 0.0 {
             tensors += count;
             most += count * each;
             // Each by itself, and each with the others of its size.
-            let spread = if size < LARGE { SPREAD_IN_A_SEGMENT } else { SPREAD };
             let together = (count - 1.0).max(0.0) * ((1.0 - USUAL) * each).powi(2);
-            squares += count * (spread * spread + together);
+            squares += count * (SPREAD * SPREAD + together);
         }
     }
     (USUAL * most + squares.sqrt()).min(tensors * SMALL)
