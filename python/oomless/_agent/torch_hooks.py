@@ -418,5 +418,5 @@ class Hooks:
         if self.may_compile and not self._compiles:
             self._compiles = True
             # It would compile the hook on a `backward` that a compiled function calls.
-            torch.autograd._make_grads = torch.compiler.disable(torch.autograd._make_grads)
+            torch.autograd._make_grads = torch.compiler.disable(torch.autograd._make_grads)  # type: ignore[no-untyped-call, unused-ignore]
             _global_forward_pre_hooks.pop(_HOOK_ID, None)

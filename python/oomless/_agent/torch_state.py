@@ -45,7 +45,7 @@ def weak_storage(storage: Any) -> tuple[int, Any]:
 
 def when_refused(observer: Callable[[int, int, int, int], None]) -> None:
     """It is told the device, the request, the card's size and what is free, and must not raise."""
-    torch._C._cuda_attach_out_of_memory_observer(observer)
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined, unused-ignore]
 
 
 def runs_backward(frame: FrameType) -> bool:

@@ -116,10 +116,9 @@ class Keeper:
     def _keep_items(self, container: Any, depth: int) -> None:
         if depth and isinstance(container, CONTAINERS) and id(container) not in self._seen:
             self._seen.add(id(container))
-            is_table = isinstance(container, dict)
-            items = dict(container) if is_table else list(container)
+            items = dict(container) if isinstance(container, dict) else list(container)
             self._undo.callback(self._restore_items, container, items)
-            for item in container.values() if is_table else container:
+            for item in items.values() if isinstance(items, dict) else items:
                 self._keep_items(item, depth - 1)
 
     @staticmethod
