@@ -40,9 +40,10 @@ pub(crate) fn settle(
         let watched = channels.as_deref().map(agent::watched_processes).unwrap_or_default();
         let training =
             left.iter().any(|process| !process.is_worker() && watched.contains(&process.pid));
-        if training
-            || used >= *ticks.get_or_insert(used) + BUSY_TICKS && started.elapsed() < LONGEST_GRACE
-        {
+        // Importing torch from a slow disk takes next to no processor time.
+        let is_busy = used >= *ticks.get_or_insert(used) + BUSY_TICKS
+            || left.iter().any(|process| process.is_at_work && !process.is_worker());
+        if training || is_busy && started.elapsed() < LONGEST_GRACE {
             (last_busy, ticks) = (Instant::now(), Some(used));
         }
         if training && !announced && started.elapsed() > GRACE * 2 {

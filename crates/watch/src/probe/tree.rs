@@ -18,6 +18,8 @@ pub(crate) struct Stat {
     pub parent: u32,
     pub is_exiting: bool,
     pub has_ended: bool,
+    /// It is on a core, or waits for one or for a disk.
+    pub is_at_work: bool,
     pub major_faults: u64,
     /// Processor time.
     pub ticks: u64,
@@ -44,6 +46,7 @@ impl Stat {
             name: name.to_owned(),
             parent: number(4)? as u32,
             is_exiting: number(9)? & PF_EXITING != 0,
+            is_at_work: matches!(fields[0], "R" | "D"),
             has_ended: matches!(fields[0], "Z" | "X") && threads <= 1,
             major_faults: number(12)?,
             ticks: number(14)? + number(15)?,
