@@ -16,7 +16,7 @@ from . import torch_hooks
 from .channel import STEPS, Channel
 
 # Every one of the first steps is read. Then readings take one part in so many of the job's time.
-FIRST_STEPS = 256
+FIRST_STEPS = 64
 GPU_PACE, HOST_PACE = 400, 1000
 LONGEST_PAUSE = 5.0
 # A batch above this mark is read out of turn. The mark sinks by this much with each reading.
