@@ -17,6 +17,8 @@ from .channel import STEPS, Channel
 
 # Every one of the first steps is read. Then readings take one part in so many of the job's time.
 FIRST_STEPS = 64
+# However fast the job, this many are read as its steps double, so that a leak is seen to its end.
+IN_EACH_DOUBLING = 16
 GPU_PACE, HOST_PACE = 400, 1000
 LONGEST_PAUSE = 5.0
 # A batch above this mark is read out of turn. The mark sinks by this much with each reading.
@@ -149,6 +151,7 @@ class Readings:
             self._largest_unread = max(self._largest_unread, batch[0], 1)
         self._is_wanted = (
             step < FIRST_STEPS
+            or not step % ((1 << step.bit_length()) // (2 * IN_EACH_DOUBLING))
             or time.monotonic() >= self._due
             or any(size > self._large for size, _ in self._feed.waiting[-1:])
         )
